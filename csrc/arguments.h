@@ -1,0 +1,167 @@
+// What each operator reads and writes. The Python module of the same name in cov_kernels defines its meaning.
+#pragma once
+
+// The operators include nothing themselves: library code must be compiled before an instruction set is switched on.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <stdexcept>
+#include <type_traits>
+
+#include "program.h"
+
+namespace cov {
+
+constexpr Index kPanel = 16;          // Outputs whose weights lie side by side.
+constexpr Index kGroup = 4 * kPanel;  // Outputs computed together; weights are padded to whole groups.
+constexpr Index kPage = kGroup;       // Positions in a page of the cache.
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+enum class Format { f32, f16, bf16 };
+struct Half {
+  std::uint16_t bits;
+};
+struct Brain {
+  std::uint16_t bits;
+};
+
+// [groups * 4, inputs, kPanel]. In a gated weight each gate panel is followed by its up panel.
+struct Weight {
+  const void* data;
+  const float* bias;  // In the panels' order, or null.
+  Format format;
+  Index groups, inputs, outputs;
+  bool gated;
+};
+
+// Keys are [pages, heads, head_size, kPage] and values [pages, heads, kPage, head_size].
+struct Cache {
+  void* keys;
+  void* values;
+  const std::int32_t* table;  // [batch, row_pages]
+  Format format;
+  Index pages, heads, head_size, row_pages;
+
+  // The first element of the page that holds `position` for a sequence and a head.
+  Index offset(Index sequence, Index head, Index position) const {
+    if (position < 0 || position >= row_pages * kPage) throw std::invalid_argument("a position is outside the cache");
+    const Index page = table[sequence * row_pages + position / kPage];
+    if (page < 0 || page >= pages) throw std::invalid_argument("the page table points outside the cache");
+    return (page * heads + head) * kPage * head_size;
+  }
+};
+
+// `width` rows for each of `batch` sequences, starting at that sequence's position.
+struct Window {
+  std::int32_t* positions;
+  Index batch, width;
+
+  Index rows() const { return batch * width; }
+  Index position(Index row) const { return positions[row / width] + row % width; }
+};
+
+struct Slerp {
+  const float *start, *end, *fractions;
+  float* out;
+  Index pairs, count, size;
+};
+
+struct DdimStep {
+  const float *sample, *prediction;
+  float sample_scale, prediction_scale;
+  float* out;
+  Index size;
+};
+
+struct Embed {
+  const std::int32_t* tokens;
+  Index capacity;
+  Window window;
+  Weight table;
+  float* out;
+};
+
+struct RmsNorm {
+  const float* update;  // May be null.
+  float* residual;
+  const float* scale;
+  float eps;
+  float* out;
+  Index rows, size;
+};
+
+struct Linear {
+  const float* x;
+  Weight weight;
+  float* out;
+  Index rows;
+};
+
+struct RopeCache {
+  float* qkv;
+  const float* rotation;
+  Index rotations, query_heads;
+  Window window;
+  Cache cache;
+};
+
+struct Attention {
+  const float* qkv;
+  Index query_heads;
+  Window window;
+  Cache cache;
+  float* out;
+};
+
+struct Sample {
+  const float* logits;
+  Index vocabulary, codes;
+  Window window;
+  const std::int64_t* seeds;
+  const float* settings;
+  std::int32_t* out;
+};
+
+struct Accept {
+  const std::int32_t* drawn;
+  std::int32_t* tokens;
+  Index capacity;
+  Window window;
+  const std::int32_t* ends;
+  Index frame;
+};
+
+struct NearestCode {
+  const float* vectors;
+  Weight codebook;
+  std::int32_t* out;
+  Index rows;
+};
+
+// The operators, built for one instruction set.
+struct Kernels {
+  Step (*slerp)(const Slerp&);
+  Step (*ddim_step)(const DdimStep&);
+  Step (*embed)(const Embed&);
+  Step (*rms_norm)(const RmsNorm&);
+  Step (*linear)(const Linear&);
+  Step (*rope_cache)(const RopeCache&);
+  Step (*attention)(const Attention&);
+  Step (*sample)(const Sample&);
+  Step (*accept)(const Accept&);
+  Step (*nearest_code)(const NearestCode&);
+};
+
+namespace portable {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+
+}  // namespace cov

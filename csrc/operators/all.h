@@ -1,0 +1,17 @@
+// Included once inside each instruction set's namespace, after its vector type and conversions.
+// clang-format off
+#include "vector.h"
+#include "tile.h"
+#include "accept.h"
+#include "attention.h"
+#include "ddim_step.h"
+#include "embed.h"
+#include "linear.h"
+#include "nearest_code.h"
+#include "rms_norm.h"
+#include "rope_cache.h"
+#include "sample.h"
+#include "slerp.h"
+// clang-format on
+
+const Kernels kernels{slerp, ddim_step, embed, rms_norm, linear, rope_cache, attention, sample, accept, nearest_code};

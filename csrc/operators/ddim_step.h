@@ -1,0 +1,10 @@
+inline Step ddim_step(const DdimStep& a) {
+  constexpr Index kBlock = 32768;
+  return {ceil_div(a.size, kBlock), 0, [=](Index task, float*) {
+            const DdimStep b = a;  // A local copy cannot alias the output, so the loop vectorises.
+            const Index end = std::min(b.size, (task + 1) * kBlock);
+            for (Index i = task * kBlock; i < end; ++i) {
+              b.out[i] = b.sample_scale * b.sample[i] + b.prediction_scale * b.prediction[i];
+            }
+          }};
+}

@@ -1,0 +1,33 @@
+template <class T>
+void rotate_and_store(const RopeCache& a, Index row, Index head) {
+  const Cache& cache = a.cache;
+  const Index size = cache.head_size, half = size / 2, position = a.window.position(row);
+  const Index page = cache.offset(row / a.window.width, head, position), slot = position % kPage;
+  if (position >= a.rotations) throw std::invalid_argument("a position is past the rotation table");
+  const float *cosine = a.rotation + position * size, *sine = cosine + half;
+  const auto rotate = [&](float* x) {
+    for (Index d = 0; d < half; ++d) {
+      const float low = x[d], high = x[half + d];
+      x[d] = low * cosine[d] - high * sine[d];
+      x[half + d] = high * cosine[d] + low * sine[d];
+    }
+  };
+  float* heads = a.qkv + row * (a.query_heads + 2 * cache.heads) * size;
+  const Index sharing = a.query_heads / cache.heads;
+  for (Index q = 0; q < sharing; ++q) rotate(heads + (head * sharing + q) * size);
+  float* key = heads + (a.query_heads + head) * size;
+  const float* value = key + cache.heads * size;
+  rotate(key);
+  for (Index d = 0; d < size; ++d) {
+    narrow(static_cast<T*>(cache.keys) + page + d * kPage + slot, key[d]);
+    narrow(static_cast<T*>(cache.values) + page + slot * size + d, value[d]);
+  }
+}
+
+inline Step rope_cache(const RopeCache& a) {
+  // Head by head: neighbouring positions' keys share cache lines, so one thread should write them.
+  const Index rows = a.window.rows();
+  return for_each_row(a.cache.heads * rows, 2 * a.cache.head_size, 0, [=](Index item, float*) {
+    (a.cache.format == Format::f16 ? rotate_and_store<Half> : rotate_and_store<float>)(a, item % rows, item / rows);
+  });
+}

@@ -1,0 +1,73 @@
+// Vector arithmetic and task helpers that every instruction set shares.
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+inline Vec splat(float value) { return value - Vec{}; }
+
+inline Vec load(const float* p) {
+  Vec value;
+  std::memcpy(&value, p, sizeof value);
+  return value;
+}
+
+inline void store(float* p, Vec value) { std::memcpy(p, &value, sizeof value); }
+inline void narrow(float* p, float value) { *p = value; }
+inline float widen(float value) { return value; }
+
+inline float widen(Brain value) {
+  const std::uint32_t bits = std::uint32_t(value.bits) << 16;
+  float result;
+  std::memcpy(&result, &bits, sizeof result);
+  return result;
+}
+
+inline float sum(Vec value) {
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += value[lane];
+  return total;
+}
+
+// Within two units in the last place. Exactly 0 below -80, which keeps slow subnormals out of later sums.
+inline Vec exp(Vec x) {
+  const Vec low = splat(-80.0f), high = splat(88.0f), rounder = splat(0x1.8p23f);
+  const Vec clamped = x < low ? low : (x > high ? high : x);
+  const Vec shifted = fma(clamped, splat(1.44269504f), rounder), n = shifted - rounder;
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
+  Vec series = splat(1.0f / 5040);
+  for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = fma(series, r, splat(term));
+  }
+  const Vec power = (Vec)((((Ints)shifted + 127) & 0xff) << 23);
+  return x < low ? Vec{} : series * power;
+}
+
+// The largest of `count` values, ignoring NaN.
+inline float largest(const float* values, Index count) {
+  Vec tops = splat(-kInfinity);
+  Index i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Vec next = load(values + i);
+    tops = next > tops ? next : tops;
+  }
+  float top = -kInfinity;
+  for (int lane = 0; lane < kLanes; ++lane) top = std::max(top, tops[lane]);
+  for (; i < count; ++i) top = std::max(top, values[i]);
+  return top;
+}
+
+// Calls `body` with a value of the format's element type.
+template <class Body>
+auto with_format(Format format, Body body) {
+  if (format == Format::f16) return body(Half{});
+  if (format == Format::bf16) return body(Brain{});
+  return body(float{});
+}
+
+// Runs `body(row, scratch)` for each row, in tasks large enough to be worth handing to another thread.
+template <class Body>
+Step for_each_row(Index rows, Index row_size, Index scratch_size, Body body) {
+  const Index batch = std::max<Index>(1, 16384 / std::max<Index>(1, row_size));
+  return {ceil_div(rows, batch), scratch_size, [=](Index task, float* scratch) {
+            for (Index row = task * batch; row < std::min(rows, (task + 1) * batch); ++row) body(row, scratch);
+          }};
+}

@@ -1,0 +1,22 @@
+// A recorded list of operators, run by a team of threads: the CPU's counterpart of a CUDA graph.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+namespace cov {
+
+using Index = std::int64_t;
+
+// One operator, cut into tasks that may run in any order.
+struct Step {
+  Index tasks;
+  Index scratch;  // Floats of private, 64-byte aligned memory that a task needs.
+  std::function<void(Index task, float* scratch)> run;
+};
+
+// Runs the steps in order, `times` over. Rethrows the first exception that a task throws.
+void run_steps(const std::vector<Step>& steps, Index times, int threads);
+
+}  // namespace cov

@@ -1,0 +1,123 @@
+"""The C++ kernels behind the operators' signatures."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _cpu  # type: ignore[attr-defined]
+from .layouts import PAGE, Cache, Weight
+from .operators import Operators, Replay
+
+HUGE_PAGE = 2 << 20
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros on huge pages where the system has them: streaming weights through 4 KB pages misses the TLB."""
+    count = math.prod(shape)
+    size = count * dtype.itemsize
+    if size < HUGE_PAGE:
+        return torch.zeros(shape, dtype=dtype)
+    memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % HUGE_PAGE
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size // HUGE_PAGE * HUGE_PAGE)
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=start).view(shape)
+
+
+def _panels(matrices: Sequence[Tensor], gated: bool) -> Tensor:
+    """[panels, inputs, PANEL], padded to whole groups. A gate's panels alternate with its up matrix's."""
+    if not gated and len(matrices) > 1 and any(len(matrix) % _cpu.PANEL for matrix in matrices):
+        matrices = [torch.cat(list(matrices))]
+    groups, inputs = -(-sum(map(len, matrices)) // _cpu.GROUP), matrices[0].shape[1]
+    packed = _zeros((groups * _cpu.GROUP // _cpu.PANEL, inputs, _cpu.PANEL), matrices[0].dtype)
+    for index, matrix in enumerate(matrices):
+        panels = packed[index::2] if gated else packed[sum(map(len, matrices[:index])) // _cpu.PANEL :]
+        whole, rest = divmod(len(matrix), _cpu.PANEL)
+        panels[:whole] = matrix[: whole * _cpu.PANEL].reshape(whole, _cpu.PANEL, inputs).mT
+        if rest:
+            panels[whole, :, :rest] = matrix[-rest:].T
+    return packed
+
+
+def _buffers(value: Any) -> Any:
+    """The same memory as NumPy arrays, which the extension takes in place of tensors."""
+    if isinstance(value, Weight):
+        return _buffers(value.data), _buffers(value.bias), value.outputs, value.gated
+    if isinstance(value, Cache):
+        return _buffers(value.keys.mT), _buffers(value.values), _buffers(value.table)
+    if isinstance(value, Tensor):
+        return value.view(torch.int16).numpy().view(np.uint16) if value.dtype == torch.bfloat16 else value.numpy()
+    return value
+
+
+class CpuOperators(Operators):
+    """Float32 activations over float32, float16 or bfloat16 weights. Uses `torch.get_num_threads()` threads."""
+
+    name = "cpu"
+
+    def __init__(self, instruction_set: str | None = None, recording: Any = None) -> None:
+        super().__init__(torch.device("cpu"))
+        self.instruction_set = instruction_set or _cpu.instruction_sets()[0]
+        self._recording = recording
+
+    def pack(self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False) -> Weight:
+        if bias is not None:
+            bias = _panels(bias.float().view(1 + gated, -1, 1).unbind(), gated).flatten()
+        return Weight(_panels(matrices, gated), bias, sum(map(len, matrices)) // (1 + gated), gated)
+
+    def new_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        # Keys lie transposed, so that scores are the same matrix kernel as everything else.
+        keys, values = _zeros((2, pages, heads, PAGE, head_size), dtype)
+        return keys.view(pages, heads, head_size, PAGE).mT, values
+
+    def run(self, steps: Callable[[Operators], None]) -> None:
+        self.capture(steps)(1)
+
+    def capture(self, steps: Callable[[Operators], None]) -> Replay:
+        program = _cpu.Program(self.instruction_set)
+        steps(CpuOperators(self.instruction_set, program))
+        return lambda times: program.run(times, torch.get_num_threads())
+
+    def _call(self, operator: str, *arguments: Any) -> None:
+        program = self._recording or _cpu.Program(self.instruction_set)
+        getattr(program, operator)(*map(_buffers, arguments))
+        if not self._recording:
+            program.run(1, torch.get_num_threads())
+
+    def accept(self, drawn: Tensor, tokens: Tensor, positions: Tensor, ends: Tensor, frame: int) -> None:
+        self._call("accept", drawn, tokens, positions, ends, frame)
+
+    def attention(self, qkv: Tensor, positions: Tensor, cache: Cache, out: Tensor) -> None:
+        self._call("attention", qkv, positions, cache, out)
+
+    def ddim_step(self, sample: Tensor, prediction: Tensor, scales: tuple[float, float], out: Tensor) -> None:
+        self._call("ddim_step", sample.view(-1), prediction.float().view(-1), *scales, out.view(-1))
+
+    def embed(self, tokens: Tensor, positions: Tensor, table: Weight, out: Tensor) -> None:
+        self._call("embed", tokens, positions, table, out)
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+        self._call("linear", x, weight, out)
+
+    def nearest_code(self, vectors: Tensor, codebook: Weight, out: Tensor) -> None:
+        self._call("nearest_code", vectors, codebook, out)
+
+    def rms_norm(self, update: Tensor | None, residual: Tensor, scale: Tensor, eps: float, out: Tensor) -> None:
+        self._call("rms_norm", update, residual, scale, eps, out)
+
+    def rope_cache(self, qkv: Tensor, positions: Tensor, rotation: Tensor, cache: Cache) -> None:
+        self._call("rope_cache", qkv, positions, rotation, cache)
+
+    def sample(
+        self, logits: Tensor, num_codes: int, positions: Tensor, seeds: Tensor, settings: Tensor, out: Tensor
+    ) -> None:
+        self._call("sample", logits, num_codes, positions, seeds, settings, out)
+
+    def slerp(self, start: Tensor, end: Tensor, fractions: Tensor, out: Tensor) -> None:
+        self._call("slerp", start, end, fractions, out)

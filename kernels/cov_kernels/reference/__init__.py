@@ -1,0 +1,1 @@
+"""What each operator means, in plain PyTorch: the test oracle and the portable backend."""

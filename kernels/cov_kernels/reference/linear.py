@@ -1,0 +1,15 @@
+import torch
+from torch import Tensor
+
+from ..layouts import Weight, widen
+
+
+def linear(x: Tensor, weight: Weight, out: Tensor) -> None:
+    """out = x @ weight.T + bias; for a gated weight, SiLU of its gate half times its up half."""
+    y = widen(x @ weight.data.to(x.dtype).T)
+    if weight.bias is not None:
+        y += weight.bias
+    if weight.gated:
+        gate, up = y.chunk(2, dim=1)
+        y = torch.nn.functional.silu(gate) * up
+    out.copy_(y)

@@ -1,0 +1,75 @@
+"""The C++ entry points and the recorded program."""
+
+import threading
+import time
+
+import pytest
+import torch
+
+from cov_kernels import Cache, choose_backend
+from cov_kernels.cpu import CpuOperators
+
+from .buffers import ints
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("x", "out", "message"),
+    [
+        (torch.ones(2, 9), torch.ones(2, 4), "x has shape"),
+        (torch.ones(2, 8), torch.ones(3, 4), "out has shape"),
+        (torch.ones(2, 8).double(), torch.ones(2, 4), "x must be float32, not float64"),
+        (torch.ones(8, 2).T, torch.ones(2, 4), "x must be contiguous"),
+    ],
+)
+def test_wrong_buffers_are_refused(x, out, message):
+    ops = CpuOperators()
+    with pytest.raises(ValueError, match=message):
+        ops.linear(x, ops.pack([torch.ones(4, 8)]), out)
+
+
+@pytest.mark.parametrize(("position", "page"), [(64, 0), (-1, 0), (0, 1), (0, -1)])
+def test_positions_and_pages_outside_the_cache_are_refused(position, page):
+    ops = CpuOperators()
+    cache, qkv = Cache(*ops.new_pages(1, 2, 8, torch.float32), ints(ops, [[page]])), torch.ones(1, 48)
+    with pytest.raises(ValueError, match=r"position|page"):
+        ops.rope_cache(qkv, ints(ops, [position]), torch.ones(99, 8), cache)
+    with pytest.raises(ValueError, match=r"position|page"):
+        ops.attention(qkv, ints(ops, [position]), cache, torch.ones(1, 16))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_program_runs_its_steps_in_order_and_only_when_replayed(threads):
+    shift = CpuOperators().pack([torch.eye(512).roll(1, 0)])
+    x, y = torch.arange(512.0)[None], torch.empty(1, 512)
+    replay = CpuOperators().capture(lambda ops: (ops.linear(x, shift, y), ops.linear(y, shift, x)))
+    assert x[0, 0] == 0
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        replay(101)
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(x[0], torch.arange(512.0).roll(202))
+
+
+def test_python_runs_while_a_program_does():
+    count, one, passes = torch.zeros(1), torch.ones(1), 10_000_000
+    replay = CpuOperators().capture(lambda ops: ops.ddim_step(count, one, (1, 1), count))
+    worker, seen = threading.Thread(target=replay, args=[passes]), set()
+    worker.start()
+    while worker.is_alive():
+        seen.add(count.item())
+        time.sleep(0.001)
+    assert seen - {0, passes}
+
+
+def test_auto_takes_the_native_kernels_and_a_named_backend_runs_or_raises():
+    assert choose_backend("auto", CPU) == "cpu"
+    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
+        choose_backend("triton", CPU)
+    with pytest.raises(ValueError, match="'fast' is not one of"):
+        choose_backend("fast", CPU)
+    with pytest.raises(ValueError, match="cannot run the instruction set"):
+        CpuOperators("avx9").ddim_step(torch.ones(1), torch.ones(1), (1, 1), torch.ones(1))

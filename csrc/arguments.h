@@ -13,9 +13,9 @@
 
 namespace cov {
 
-constexpr Index kPanel = 16;          // Outputs whose weights lie side by side.
-constexpr Index kGroup = 4 * kPanel;  // Outputs computed together; weights are padded to whole groups.
-constexpr Index kPage = kGroup;       // Positions in a page of the cache.
+constexpr Index kGroup = 64;     // Outputs whose weights lie side by side; weights are padded to whole groups.
+constexpr Index kPage = kGroup;  // Positions in a page of the cache.
+constexpr Index kLine = 16;      // Floats in a cache line. Added to a stride, it keeps rows out of each other's sets.
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
@@ -27,10 +27,10 @@ struct Brain {
   std::uint16_t bits;
 };
 
-// [groups * 4, inputs, kPanel]. In a gated weight each gate panel is followed by its up panel.
+// [groups, inputs, kGroup]. In a gated weight, each group is half gate and half up.
 struct Weight {
   const void* data;
-  const float* bias;  // In the panels' order, or null.
+  const float* bias;  // In the groups' order, or null.
   Format format;
   Index groups, inputs, outputs;
   bool gated;

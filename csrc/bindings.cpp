@@ -15,7 +15,7 @@ using namespace cov;
 namespace {
 
 using Array = py::array;
-using WeightArrays = std::tuple<Array, std::optional<Array>, Index, bool>;  // Panels, bias, outputs, gated.
+using WeightArrays = std::tuple<Array, std::optional<Array>, Index, bool>;  // Groups, bias, outputs, gated.
 using CacheArrays = std::tuple<Array, Array, Array>;                        // Keys, values, page table.
 constexpr Index kAny = -1;
 
@@ -186,12 +186,12 @@ class Program {
   }
 
   Weight weight(WeightArrays& arrays) {
-    auto& [panels, bias, outputs, gated] = arrays;
+    auto& [packed, bias, outputs, gated] = arrays;
     require(outputs > 0, "a weight needs at least one output");
     const Index groups = ceil_div(outputs, gated ? kGroup / 2 : kGroup);
-    const void* data = hold("weight", panels, {groups * kGroup / kPanel, kAny, kPanel}).data();
+    const void* data = hold("weight", packed, {groups, kAny, kGroup}).data();
     const float* offsets = bias ? in<float>("bias", *bias, {groups * kGroup}) : nullptr;
-    return {data, offsets, format_of(panels), groups, panels.shape(1), outputs, gated};
+    return {data, offsets, format_of(packed), groups, packed.shape(1), outputs, gated};
   }
 
   Cache cache(CacheArrays& arrays, Index batch) {
@@ -221,7 +221,6 @@ class Program {
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
-  module.attr("PANEL") = kPanel;
   module.attr("GROUP") = kGroup;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -17,21 +17,23 @@ struct alignas(64) Line {
   float values[16];
 };
 
-// Tasks are numbered through the whole run. A thread takes the next number and starts it once every task of the
+// Shares of work are numbered through the whole run. A thread takes the next and starts it once every share of the
 // earlier steps is done, so there is no barrier for an idle thread to be late to.
 class Run {
  public:
-  Run(const std::vector<Step>& steps, Index times) : steps_(steps), times_(times) {}
+  Run(const std::vector<Step>& steps, Index times, Index threads) : steps_(steps), times_(times), threads_(threads) {}
 
   void work(float* scratch) {
     Index first = 0;
     Index ticket = taken_.fetch_add(1, std::memory_order_relaxed);
     for (Index time = 0; time < times_; ++time) {
       for (const Step& step : steps_) {
-        while (ticket < first + step.tasks) {
+        const Index shares = step.streams ? std::min(step.tasks, threads_) : step.tasks;
+        while (ticket < first + shares) {
           if (!wait_for(first)) return;
           try {
-            step.run(ticket - first, scratch);
+            const Index share = ticket - first, end = (share + 1) * step.tasks / shares;
+            for (Index task = share * step.tasks / shares; task < end; ++task) step.run(task, scratch);
           } catch (...) {
             if (!failed_.exchange(true)) error_ = std::current_exception();
             return;
@@ -39,7 +41,7 @@ class Run {
           done_.fetch_add(1, std::memory_order_release);
           ticket = taken_.fetch_add(1, std::memory_order_relaxed);
         }
-        first += step.tasks;
+        first += shares;
       }
     }
   }
@@ -62,7 +64,7 @@ class Run {
   }
 
   const std::vector<Step>& steps_;
-  const Index times_;
+  const Index times_, threads_;
   std::exception_ptr error_;
   std::atomic<bool> failed_{false};
   alignas(64) std::atomic<Index> taken_{0};
@@ -79,7 +81,7 @@ void run_steps(const std::vector<Step>& steps, Index times, int threads) {
   }
   if (widest == 1 || threads < 1) threads = 1;
   const std::unique_ptr<Line[]> scratch(new Line[lines * threads]);
-  Run run(steps, times);
+  Run run(steps, times, threads);
   const auto work = [&](int thread) { run.work(reinterpret_cast<float*>(&scratch[thread * lines])); };
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)

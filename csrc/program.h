@@ -14,6 +14,7 @@ struct Step {
   Index tasks;
   Index scratch;  // Floats of private, 64-byte aligned memory that a task needs.
   std::function<void(Index task, float* scratch)> run;
+  bool streams = false;  // Bound by memory: each thread should take one unbroken run of the tasks.
 };
 
 // Runs the steps in order, `times` over. Rethrows the first exception that a task throws.

@@ -23,14 +23,14 @@ void attend(const Attention& a, Index sequence, Index head, Index first, Index c
   if (a.window.positions[sequence] < 0) throw std::invalid_argument("a position is negative");
   const Index length = a.window.position(row(count - 1)) + 1;
   cache.offset(sequence, head, length - 1);  // Throws unless the scores fit the scratch space.
-  const Index padded = ceil_div(length, kPage) * kPage, stride = padded + kPanel;
+  const Index padded = ceil_div(length, kPage) * kPage, stride = padded + kLine;
   float *scores = scratch, *queries = scores + count * stride, *sums = queries + count * size;
 
   // Pages lie apart, where the hardware cannot guess them, so each load prefetches its place in the next page.
   const auto page = [&](const void* data, Index position, Index k_stride) {
     const Index here = cache.offset(sequence, head, position);
     const Index next = cache.offset(sequence, head, std::min(position + kPage, length - 1));
-    return Panels<T>{static_cast<const T*>(data) + here, kPanel, k_stride, next - here};
+    return Matrix<T>{static_cast<const T*>(data) + here, k_stride, next - here};
   };
 
   const float scale = 1 / std::sqrt(float(size));
@@ -39,17 +39,17 @@ void attend(const Attention& a, Index sequence, Index head, Index first, Index c
     for (Index d = 0; d < size; ++d) queries[q * size + d] = query[d] * scale;
   }
   for (Index at = 0; at < length; at += kPage) {
-    multiply(queries, size, count, page(cache.keys, at, kPage), kPage / kPanel, size, scores + at, stride);
+    multiply(queries, size, count, page(cache.keys, at, kPage), kPage / kLanes, size, scores + at, stride);
   }
   float totals[kQueries];
   for (Index q = 0; q < count; ++q) totals[q] = exponentiate(scores + q * stride, a.window.position(row(q)) + 1, padded);
 
   std::fill(sums, sums + count * size, 0.0f);
   for (Index at = 0; at < length; at += kPage) {
-    const Panels<T> values = page(cache.values, at, size);
+    const Matrix<T> values = page(cache.values, at, size);
     const Index depth = std::min(kPage, length - at);
-    multiply(scores + at, stride, count, values, size / kPanel, depth, sums, size, true);
-    for (Index d = size / kPanel * kPanel; d < size; ++d) {
+    multiply(scores + at, stride, count, values, size / kLanes, depth, sums, size, true);
+    for (Index d = size / kLanes * kLanes; d < size; ++d) {
       for (Index q = 0; q < count; ++q) {
         for (Index k = 0; k < depth; ++k) {
           sums[q * size + d] += scores[q * stride + at + k] * widen(values.data[k * size + d]);
@@ -65,7 +65,7 @@ void attend(const Attention& a, Index sequence, Index head, Index first, Index c
 
 inline Step attention(const Attention& a) {
   const Index queries = a.window.width * a.query_heads / a.cache.heads, blocks = ceil_div(queries, kQueries);
-  const Index scratch_size = kQueries * (a.cache.row_pages * kPage + kPanel + 2 * a.cache.head_size);
+  const Index scratch_size = kQueries * (a.cache.row_pages * kPage + kLine + 2 * a.cache.head_size);
   // Head by head, so that pages which the sequences share are still cached when the next sequence wants them.
   return {a.cache.heads * a.window.batch * blocks, scratch_size, [=](Index task, float* scratch) {
             const Index head = task / blocks / a.window.batch, sequence = task / blocks % a.window.batch;

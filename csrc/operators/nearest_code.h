@@ -1,6 +1,6 @@
 inline Step nearest_code(const NearestCode& a) {
   const Weight& w = a.codebook;
-  const Index block = 2 * kTileRows, stride = w.groups * kGroup + kPanel;
+  const Index block = 2 * kTileRows, stride = w.groups * kGroup + kLine;
   return {ceil_div(a.rows, block), block * stride, [=](Index task, float* scores) {
             const Index top = task * block, rows = std::min(block, a.rows - top);
             for (Index group = 0; group < w.groups; ++group) {

@@ -4,78 +4,72 @@
 // the same bits alone, in a window, in a batch and in prefill.
 
 constexpr int kTileRows = 6;
-constexpr int kPanelVecs = kPanel / kLanes;
+constexpr int kTileVecs = std::min(8, int(kGroup) / kLanes);
 
-// A right-hand matrix: element (k, column) is at data[column / kPanel * panel_stride + k * k_stride + column % kPanel].
+// A right-hand matrix: element (k, column) is at data[k * stride + column].
 template <class T>
-struct Panels {
+struct Matrix {
   const T* data;
-  Index panel_stride, k_stride;
+  Index stride;
   Index ahead;  // How far ahead of each load to prefetch, in elements.
+
+  Matrix from(Index vec) const { return {data + vec * kLanes, stride, ahead}; }
 };
 
-// sums[Rows, Count * kPanel] = (resume ? sums : 0) + x[Rows, depth] @ w
-template <int Rows, int Count, class T>
-void tile(const float* x, Index x_stride, Panels<T> w, Index depth, float* sums, Index sums_stride, bool resume) {
-  constexpr int kVecs = Count * kPanelVecs;
-  Vec total[Rows][kVecs];
+// sums[Rows, Vecs * kLanes] = (resume ? sums : 0) + x[Rows, depth] @ w
+template <int Rows, int Vecs, class T>
+void tile(const float* x, Index x_stride, Matrix<T> w, Index depth, float* sums, Index sums_stride, bool resume) {
+  Vec total[Rows][Vecs];
 #pragma GCC unroll 32
-  for (int i = 0; i < Rows * kVecs; ++i) {
-    total[i / kVecs][i % kVecs] = resume ? load(sums + i / kVecs * sums_stride + i % kVecs * kLanes) : Vec{};
+  for (int i = 0; i < Rows * Vecs; ++i) {
+    total[i / Vecs][i % Vecs] = resume ? load(sums + i / Vecs * sums_stride + i % Vecs * kLanes) : Vec{};
   }
   const T* row = w.data;
-  for (Index k = 0; k < depth; ++k, row += w.k_stride) {
-    Vec columns[kVecs];
+  for (Index k = 0; k < depth; ++k, row += w.stride) {
+    Vec columns[Vecs];
 #pragma GCC unroll 32
-    for (int v = 0; v < kVecs; ++v) {
-      const T* panel = row + v / kPanelVecs * w.panel_stride;
-      if (v % kPanelVecs == 0) __builtin_prefetch(panel + w.ahead);
-      columns[v] = load(panel + v % kPanelVecs * kLanes);
+    for (int v = 0; v < Vecs; ++v) {
+      if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(row + v * kLanes + w.ahead);
+      columns[v] = load(row + v * kLanes);
     }
 #pragma GCC unroll 32
     for (int r = 0; r < Rows; ++r) {
       const Vec factor = splat(x[r * x_stride + k]);
 #pragma GCC unroll 32
-      for (int v = 0; v < kVecs; ++v) total[r][v] = fma(factor, columns[v], total[r][v]);
+      for (int v = 0; v < Vecs; ++v) total[r][v] = fma(factor, columns[v], total[r][v]);
     }
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < Rows * kVecs; ++i) {
-    store(sums + i / kVecs * sums_stride + i % kVecs * kLanes, total[i / kVecs][i % kVecs]);
+  for (int i = 0; i < Rows * Vecs; ++i) {
+    store(sums + i / Vecs * sums_stride + i % Vecs * kLanes, total[i / Vecs][i % Vecs]);
   }
 }
 
-// The same for any number of rows and panels, in the largest tiles that fit the registers.
-template <int Rows = kTileRows, int Count = 4, class T>
-void multiply(const float* x, Index x_stride, Index rows, Panels<T> w, Index panels, Index depth, float* sums,
+// Exactly `Rows` rows and any number of vectors, in the widest tiles that fit the registers.
+template <int Rows, int Vecs = kTileVecs, class T>
+void strip(const float* x, Index x_stride, Matrix<T> w, Index vecs, Index depth, float* sums, Index sums_stride,
+           bool resume) {
+  Index v = 0;
+  if constexpr (Rows * Vecs <= kSums) {
+    for (; v + Vecs <= vecs; v += Vecs) {
+      tile<Rows, Vecs>(x, x_stride, w.from(v), depth, sums + v * kLanes, sums_stride, resume);
+    }
+  }
+  if constexpr (Vecs > 1) {
+    constexpr int kNarrower = Vecs > 4 ? 4 : Vecs - 1;
+    if (v < vecs) strip<Rows, kNarrower>(x, x_stride, w.from(v), vecs - v, depth, sums + v * kLanes, sums_stride, resume);
+  }
+}
+
+// The same for any number of rows.
+template <int Rows = kTileRows, class T>
+void multiply(const float* x, Index x_stride, Index rows, Matrix<T> w, Index vecs, Index depth, float* sums,
               Index sums_stride, bool resume = false) {
-  if constexpr (Rows * Count * kPanelVecs > kSums) {
-    multiply<(Count > 1 ? Rows : Rows - 1), (Count > 1 ? Count - 1 : 4)>(x, x_stride, rows, w, panels, depth, sums,
-                                                                         sums_stride, resume);
-  } else {
-    const Index whole_rows = rows / Rows * Rows, whole_panels = panels / Count * Count;
-    for (Index r = 0; r < whole_rows; r += Rows) {
-      for (Index p = 0; p < whole_panels; p += Count) {
-        Panels<T> part = w;
-        part.data += p * w.panel_stride;
-        tile<Rows, Count>(x + r * x_stride, x_stride, part, depth, sums + r * sums_stride + p * kPanel, sums_stride,
-                          resume);
-      }
-    }
-    if constexpr (Count > 1) {
-      if (whole_rows && whole_panels < panels) {
-        Panels<T> rest = w;
-        rest.data += whole_panels * w.panel_stride;
-        multiply<Rows, Count - 1>(x, x_stride, whole_rows, rest, panels - whole_panels, depth,
-                                  sums + whole_panels * kPanel, sums_stride, resume);
-      }
-    }
-    if constexpr (Rows > 1) {
-      if (whole_rows < rows) {
-        multiply<Rows - 1, 4>(x + whole_rows * x_stride, x_stride, rows - whole_rows, w, panels, depth,
-                              sums + whole_rows * sums_stride, sums_stride, resume);
-      }
-    }
+  for (; rows >= Rows; rows -= Rows, x += Rows * x_stride, sums += Rows * sums_stride) {
+    strip<Rows>(x, x_stride, w, vecs, depth, sums, sums_stride, resume);
+  }
+  if constexpr (Rows > 1) {
+    if (rows) multiply<Rows - 1>(x, x_stride, rows, w, vecs, depth, sums, sums_stride, resume);
   }
 }
 
@@ -84,9 +78,14 @@ inline void multiply_group(const float* x, Index rows, const Weight& weight, Ind
                            Index sums_stride) {
   with_format(weight.format, [&](auto element) {
     using T = decltype(element);
-    const Panels<T> w{static_cast<const T*>(weight.data) + group * kGroup * weight.inputs, kPanel * weight.inputs,
-                      kPanel, 1024 / sizeof(T)};
-    multiply(x, weight.inputs, rows, w, kGroup / kPanel, weight.inputs, sums, sums_stride);
+    const T* data = static_cast<const T*>(weight.data) + group * kGroup * weight.inputs;
+    // Where a group takes several tiles side by side, go a few lines at a time, so that memory is still read in order.
+    const bool one_tile = std::min<Index>(rows, kTileRows) * kGroup / kLanes <= kSums && kTileVecs * kLanes == kGroup;
+    const Index block = one_tile ? weight.inputs : (rows > kTileRows ? 256 : 32);
+    for (Index k = 0; k < weight.inputs; k += block) {
+      multiply(x + k, weight.inputs, rows, Matrix<T>{data + k * kGroup, kGroup, 4096 / sizeof(T)}, kGroup / kLanes,
+               std::min(block, weight.inputs - k), sums, sums_stride, k > 0);
+    }
   });
   if (!weight.bias) return;
   for (Index r = 0; r < rows; ++r) {

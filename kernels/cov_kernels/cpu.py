@@ -30,18 +30,19 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=start).view(shape)
 
 
-def _panels(matrices: Sequence[Tensor], gated: bool) -> Tensor:
-    """[panels, inputs, PANEL], padded to whole groups. A gate's panels alternate with its up matrix's."""
-    if not gated and len(matrices) > 1 and any(len(matrix) % _cpu.PANEL for matrix in matrices):
+def _groups(matrices: Sequence[Tensor], gated: bool) -> Tensor:
+    """[groups, inputs, GROUP], padded with zeros. A gated group is half gate and half up."""
+    width = _cpu.GROUP // (1 + gated)
+    if not gated and len(matrices) > 1 and any(len(matrix) % width for matrix in matrices):
         matrices = [torch.cat(list(matrices))]
     groups, inputs = -(-sum(map(len, matrices)) // _cpu.GROUP), matrices[0].shape[1]
-    packed = _zeros((groups * _cpu.GROUP // _cpu.PANEL, inputs, _cpu.PANEL), matrices[0].dtype)
+    packed = _zeros((groups, inputs, _cpu.GROUP), matrices[0].dtype)
     for index, matrix in enumerate(matrices):
-        panels = packed[index::2] if gated else packed[sum(map(len, matrices[:index])) // _cpu.PANEL :]
-        whole, rest = divmod(len(matrix), _cpu.PANEL)
-        panels[:whole] = matrix[: whole * _cpu.PANEL].reshape(whole, _cpu.PANEL, inputs).mT
+        place = packed.chunk(2, dim=2)[index] if gated else packed[sum(map(len, matrices[:index])) // width :]
+        whole, rest = divmod(len(matrix), width)
+        place[:whole] = matrix[: whole * width].reshape(whole, width, inputs).mT
         if rest:
-            panels[whole, :, :rest] = matrix[-rest:].T
+            place[whole, :, :rest] = matrix[-rest:].T
     return packed
 
 
@@ -68,8 +69,8 @@ class CpuOperators(Operators):
 
     def pack(self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False) -> Weight:
         if bias is not None:
-            bias = _panels(bias.float().view(1 + gated, -1, 1).unbind(), gated).flatten()
-        return Weight(_panels(matrices, gated), bias, sum(map(len, matrices)) // (1 + gated), gated)
+            bias = _groups(bias.float().view(1 + gated, -1, 1).unbind(), gated).flatten()
+        return Weight(_groups(matrices, gated), bias, sum(map(len, matrices)) // (1 + gated), gated)
 
     def new_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         # Keys lie transposed, so that scores are the same matrix kernel as everything else.

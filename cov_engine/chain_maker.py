@@ -1,0 +1,84 @@
+"""From pairs of pictures to chains at the tokenizer's size, and their codes: for prompts and for training alike."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import cached_property
+
+from PIL import Image
+from torch import Tensor
+
+from .checks import check_choice, check_int
+from .devices import Device, pick_device
+from .diffusion.chain import Chain
+from .diffusion.interpolator import METHODS, MOST_INTERMEDIATES, Interpolator, blend_in_rgb
+from .lvm.config import FRAME, family_of
+from .lvm.tokenizer import Tokenizer
+from .parts import Parts
+from .source import Source
+from .tuned import ChainSettings
+
+Pair = tuple[Image.Image, Image.Image]
+
+KEPT_CHAINS = 32
+
+
+def check_chain_settings(settings: ChainSettings) -> None:
+    check_int("num_intermediates", settings.num_intermediates, 0, MOST_INTERMEDIATES)
+    check_int("num_inference_steps", settings.num_inference_steps, 1)
+    check_choice("method", settings.method, METHODS)
+
+
+def needs_diffusion(settings: ChainSettings) -> bool:
+    return settings.num_intermediates > 0 and settings.method != "rgb"
+
+
+class ChainMaker:
+    def __init__(
+        self, parts: Parts, device: Device = None, backend: str = "auto", precision: str | None = None
+    ) -> None:
+        self._parts, self._device, self._backend = parts, pick_device(device), backend
+        self._precision = precision if self._device.type == "cuda" else None  # 16-bit convolutions crawl on most CPUs.
+        family = family_of(Source(parts.decoder).json("config.json"))
+        self.tokenizer = Tokenizer.from_pretrained(parts.tokenizer, family, self._device, backend)
+        self._kept: OrderedDict[tuple[bytes, ChainSettings], Chain] = OrderedDict()
+        self._lock = threading.Lock()
+
+    @cached_property
+    def interpolator(self) -> Interpolator:
+        """Opened on first use: a task with stored chains never needs it."""
+        return Interpolator.from_pretrained(self._parts.diffusion, self._device, self._backend, self._precision)
+
+    def build(self, pairs: Sequence[Pair], settings: ChainSettings, progress: bool = False) -> list[Chain]:
+        check_chain_settings(settings)
+        preprocess, count = self.tokenizer.preprocess, settings.num_intermediates
+        ends = [(preprocess.resize(source), preprocess.resize(target)) for source, target in pairs]
+        if not needs_diffusion(settings):
+            return [blend_in_rgb(source, target, count) for source, target in ends]
+        # Diffusion gets the part that the tokenizer sees, so that all the frames of a chain line up.
+        seen = [(a.crop(preprocess.seen_box(a.size)), b.crop(preprocess.seen_box(b.size))) for a, b in pairs]
+        drawn = self.interpolator.batch(seen, count, settings.num_inference_steps, settings.method, progress=progress)
+        return [
+            Chain([source, *(frame.resize(preprocess.size) for frame in chain.frames[1:-1]), target])
+            for (source, target), chain in zip(ends, drawn, strict=True)
+        ]
+
+    def kept(self, pair: Pair, settings: ChainSettings, progress: bool = False) -> Chain:
+        """The pair's chain, built once for the same pixels and settings. Callers must not change its frames."""
+        digest = hashlib.sha256()
+        for image in pair:
+            digest.update(repr(image.size).encode() + image.tobytes())
+        key = digest.digest(), settings
+        with self._lock:
+            if key not in self._kept:
+                self._kept[key] = self.build([pair], settings, progress)[0]
+                if len(self._kept) > KEPT_CHAINS:
+                    self._kept.popitem(last=False)
+            self._kept.move_to_end(key)
+            return self._kept[key]
+
+    def encode(self, chains: Sequence[Chain], batch_size: int = 1) -> Tensor:
+        """Codes [chains, frames, 256]."""
+        frames = [frame for chain in chains for frame in chain.frames]
+        return self.tokenizer.encode(frames, batch_size).view(len(chains), -1, FRAME)

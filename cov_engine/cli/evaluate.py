@@ -1,0 +1,56 @@
+"""Score a task on held-out pairs, beside copying the input and the mean target."""
+
+import dataclasses
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from .options import add_data, add_pipeline, call_options, check_folder, open_pipeline, protect_inputs, report_skipped
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_data(parser)
+    parser.add_argument("--out", type=Path, help="a folder for scores.json and the contact sheet, sheet.png")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--size", type=int, help="the side at which pictures are compared (default: the model's)")
+    parser.add_argument("--limit", type=int, help="score only the first so many items")
+    parser.add_argument("--download-lpips", action="store_true", help="fetch AlexNet (233 MB) for pose's LPIPS")
+    add_pipeline(parser)
+
+
+def run(args: Namespace) -> int:
+    from ..checks import check_int
+    from ..files import replacing
+    from ..images import save_image
+    from ..tasks.datasets import Dataset
+
+    dataset = Dataset.find(args.task, args.data, args.second, args.split)
+    if args.out:
+        check_folder(args.out)
+        files = (path for item in dataset.items for path in (item.source, item.target) if path and path.exists())
+        protect_inputs(files, [args.out / "sheet.png"])
+    if args.limit is not None:
+        dataset = dataclasses.replace(dataset, items=dataset.items[: check_int("--limit", args.limit, 1)])
+
+    from ..tasks.evaluation import evaluate
+
+    pipe = open_pipeline(args)
+    task = pipe.default_task or (None if args.example else args.task)
+    report = evaluate(pipe, args.task, dataset, args.size, args.download_lpips, task=task, **call_options(args))
+    fields = {name: value for name, value in vars(report).items() if name != "sheet"}
+    text = json.dumps({"version": 1, "task": args.task, **fields}, indent=2)
+    if args.out:
+        save_image(report.sheet, args.out / "sheet.png")
+        with replacing(args.out / "scores.json") as partial:
+            partial.write_text(text + "\n", encoding="utf-8")
+    report_skipped(report.skipped)
+    if args.json:
+        print(text)
+        return 0
+    metrics = list(report.scores["model"])
+    print(f"{args.task}: {report.count} pictures at {report.size}x{report.size}")
+    print(" " * 18 + "".join(f"{metric:>19}" for metric in metrics))
+    for who, scores in report.scores.items():
+        print(f"{who:18}" + "".join(f"{scores[metric]:19.3f}" for metric in metrics))
+    print(*report.notes, sep="\n", end="\n" * bool(report.notes))
+    return 0

@@ -1,0 +1,68 @@
+"""Answer a task for image files, or for every image in folders."""
+
+from argparse import ArgumentParser, Namespace
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from .options import add_pipeline, call_options, check_folder, open_pipeline, protect_inputs, report_skipped
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("inputs", type=Path, nargs="+", help="image files or folders")
+    parser.add_argument("--out", type=Path, required=True, help="the folder for the answers, which are PNG files")
+    parser.add_argument("--task", help="a task of the model (not needed with --lora or --example)")
+    parser.add_argument("--chains", action="store_true", help="also save each chain, as NAME.chain.png")
+    add_pipeline(parser)
+
+
+def _find(inputs: list[Path], out: Path) -> dict[Path, Path]:
+    """Each input file, with its path below the folder that was named."""
+    from ..images import list_images
+
+    files = {}
+    for given in inputs:
+        if not given.exists():
+            raise FileNotFoundError(f"there is no file or folder {given}")
+        if not given.is_dir():
+            files[given] = Path(given.name)
+            continue
+        if out.resolve() == given.resolve():
+            raise ValueError(f"--out is the input folder {given}; choose another")
+        inside = out.resolve() if given.resolve() in out.resolve().parents else None  # Earlier answers are not inputs.
+        files |= {path: path.relative_to(given) for path in list_images(given) if inside not in path.resolve().parents}
+    if not files:
+        raise ValueError(f"found no images in {', '.join(map(str, inputs))}")
+    return files
+
+
+def run(args: Namespace) -> int:
+    from PIL import Image
+    from tqdm.auto import tqdm
+
+    from ..images import load_image, output_names, save_image
+    from ..reading import read_ahead
+
+    check_folder(args.out)
+    files = _find(args.inputs, args.out)
+    strips = [name.with_suffix(f".chain{name.suffix or '.png'}") for name in files.values()] if args.chains else []
+    paths = [args.out / name for name in output_names([*files.values(), *strips])]
+    protect_inputs([*files, *(path for pair in args.example or () for path in pair)], paths)
+    outputs = {file: paths[index :: len(files)] for index, file in enumerate(files)}
+    skipped: dict[str, str] = {}
+    waiting: deque[Path] = deque()
+
+    def queries() -> Iterator[Image.Image]:
+        for file, image in read_ahead(files, load_image, skipped, ahead=2):
+            waiting.append(file)
+            yield image
+
+    results = open_pipeline(args).stream(queries(), args.task, **call_options(args))
+    for result in tqdm(results, "predict", len(files), unit="image", disable=None):
+        answer, *strip = outputs[waiting.popleft()]
+        save_image(result.image, answer, compress_level=1)  # Higher levels take longer than the model does.
+        if strip:
+            result.chain.save(strip[0])
+    report_skipped(skipped)
+    print(f"Wrote {len(files) - len(skipped)} of {len(files)} answers to {args.out}")
+    return 2 if len(skipped) == len(files) else int(bool(skipped))

@@ -1,0 +1,1 @@
+"""Chains of frames between two pictures, by DDIM inversion and interpolation of the noise."""

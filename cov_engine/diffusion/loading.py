@@ -1,0 +1,109 @@
+"""Opening a diffusers folder or hub repository."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import diffusers
+import torch
+from cov_kernels import Operators
+from torch import Tensor
+
+from ..checks import check_choice
+from ..lvm.tokenizer import Tokenizer, reduction
+from ..preprocess import PREPROCESS_FILE, Preprocess
+from ..source import Source
+from ..weights import load_network
+from .networks import Networks
+from .schedule import Schedule
+
+Transform = Callable[[Tensor], Tensor]
+
+
+def load_schedule(source: Source) -> Schedule:
+    # The first diffusers repositories keep every file at the top.
+    return Schedule(source.json("scheduler/scheduler_config.json", "scheduler_config.json"))
+
+
+def load_networks(source: Source, ops: Operators, dtype: torch.dtype) -> Networks:
+    parts = source.json("model_index.json") if source.find("model_index.json") else {}
+    unet_folder = "unet" if source.find("unet/config.json") else ""
+    settings = source.json("unet/config.json", "config.json")
+    kind = check_choice("the denoiser", settings.get("_class_name"), ("UNet2DModel", "UNet2DConditionModel"))
+    for option in ("addition_embed_type", "class_embed_type", "num_class_embeds", "time_cond_proj_dim"):
+        if settings.get(option):
+            raise ValueError(f"the UNet of {source} has {option}={settings[option]!r}; chains take no such condition")
+
+    # Before the UNet, so that the text encoder has left memory again by then.
+    context = _empty_prompt(source, ops.device).to(dtype) if kind == "UNet2DConditionModel" else None
+    unet = load_network(getattr(diffusers, kind), source, unet_folder, dtype, ops.device)
+    unet.to(memory_format=torch.channels_last)
+    codec = next((name for name in ("vae", "vqvae") if name in parts), None)
+    encode, decode, factor, channels = _autoencoder(source, codec, ops, dtype)
+    if unet.config.in_channels != channels or unet.config.out_channels not in (channels, 2 * channels):
+        raise ValueError(
+            f"the UNet of {source} takes {unet.config.in_channels} channels, and its latents have {channels}"
+        )
+
+    def predict(latents: Tensor, timestep: Tensor) -> Tensor:
+        latents = latents.to(dtype, memory_format=torch.channels_last)
+        conditions = () if context is None else (context.expand(len(latents), -1, -1),)
+        return unet(latents, timestep, *conditions).sample[:, :channels]  # Any further channels are a variance.
+
+    if path := source.find(f"{codec}/{PREPROCESS_FILE}") if codec == "vqvae" else None:
+        preprocess = Preprocess.read(path)
+    else:
+        side = unet.config.sample_size or 64
+        height, width = (side, side) if isinstance(side, int) else side
+        preprocess = Preprocess((width * factor, height * factor))
+    return Networks(encode, decode, predict, preprocess, _fingerprint(unet), factor * reduction(unet))
+
+
+def _fingerprint(unet: Any) -> str:
+    # Signs survive a change of precision, and those of each convolution's first filters tell models apart.
+    filters = [weight for _, weight in sorted(unet.named_parameters()) if weight.ndim == 4]
+    signs = torch.cat([weight[:8].signbit().flatten() for weight in filters])
+    return hashlib.sha256(signs.cpu().numpy().tobytes()).hexdigest()[:16]
+
+
+def _empty_prompt(source: Source, device: torch.device) -> Tensor:
+    from transformers import CLIPTextModel, CLIPTokenizer
+
+    source.require("text_encoder/config.json")
+    source.require("tokenizer/vocab.json", "tokenizer/tokenizer.json")
+    encoder = load_network(CLIPTextModel, source, "text_encoder", torch.float32, device)
+    tokenizer = CLIPTokenizer.from_pretrained(source.location, subfolder="tokenizer")
+    length = min(tokenizer.model_max_length, encoder.config.max_position_embeddings)
+    prompt = tokenizer("", padding="max_length", max_length=length, return_tensors="pt").to(device)
+    mask = prompt.attention_mask if getattr(encoder.config, "use_attention_mask", False) else None
+    return encoder(prompt.input_ids, attention_mask=mask)[0]
+
+
+def _autoencoder(
+    source: Source, folder: str | None, ops: Operators, dtype: torch.dtype
+) -> tuple[Transform, Transform, int, int]:
+    """Encoder, decoder, pixels along a latent's side, and latent channels."""
+    if folder is None:
+        return torch.clone, torch.clone, 1, 3
+    kind = source.json(f"{folder}/config.json").get("_class_name")
+    quantised = check_choice("the autoencoder", kind, ("AutoencoderKL", "VQModel")) == "VQModel"
+    model: Any = load_network(
+        getattr(diffusers, str(kind)), source, folder, torch.float32 if quantised else dtype, ops.device
+    )
+    scale = model.config.scaling_factor
+    if quantised:
+        codes = Tokenizer(model, Preprocess((0, 0)), ops)
+        return (
+            lambda pixels: codes.latents(pixels) * scale,
+            lambda latents: codes.pixels(codes.quantise(latents / scale)),
+            reduction(model),
+            codes.codebook.shape[1],
+        )
+    model.to(memory_format=torch.channels_last)
+    shift = model.config.shift_factor or 0
+    return (
+        lambda pixels: (model.encode(pixels.to(dtype)).latent_dist.mean.float() - shift) * scale,
+        lambda latents: model.decode((latents / scale + shift).to(dtype)).sample.float(),
+        reduction(model),
+        model.config.latent_channels,
+    )

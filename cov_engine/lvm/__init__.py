@@ -1,0 +1,1 @@
+"""The large vision model: a LLaMA over image codes, and the tokenizer that makes the codes."""

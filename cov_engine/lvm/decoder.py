@@ -1,0 +1,139 @@
+"""The public face of the LLaMA: loading, argument checks, and one call at a time."""
+
+import threading
+from typing import Any
+
+import torch
+from cov_kernels import Operators, load_operators
+from torch import Tensor
+
+from ..checks import check_choice, check_int
+from ..devices import Device, pick_device, pick_dtype, running_on
+from ..files import PathLike
+from ..source import Source
+from .checkpoint import Checkpoint, RandomWeights, Weights
+from .config import SHAPES
+from .generation import Generation, Generator, Progress
+from .lora import Adapter
+from .model import Llama
+from .sampling import Sampling
+from .window import MOST_ROWS
+
+
+def check_window(window: int | None) -> int | None:
+    return None if window is None else check_int("window", window, 1, MOST_ROWS)
+
+
+class Decoder:
+    """A LLaMA over image codes. Calls from several threads take turns."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        adapter: Adapter | None,
+        ops: Operators,
+        dtype: torch.dtype | None,
+        num_codes: int | None,
+    ) -> None:
+        self.config, self.device, self.backend = weights.config, ops.device, ops.name
+        self.dtype = dtype or weights.dtype
+        vocabulary = self.config.vocabulary
+        self.num_codes = vocabulary if num_codes is None else min(vocabulary, check_int("num_codes", num_codes, 1))
+        self._weights, self._adapter, self._merged = weights, adapter, True
+        self._lock = threading.Lock()
+        with running_on(self.device):
+            self._model = Llama(weights, adapter, ops, self.dtype)
+        self._generator = Generator(self._model, self.num_codes)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder: PathLike,
+        lora: PathLike | None = None,
+        device: Device = "cpu",
+        backend: str = "auto",
+        precision: str | None = None,
+        num_codes: int | None = 8192,
+    ) -> "Decoder":
+        """Open a folder or hub name, merging the peft adapter `lora`. Ids from `num_codes` up are never drawn."""
+        ops, dtype = load_operators(backend, pick_device(device)), pick_dtype(precision)
+        checkpoint = Checkpoint(Source(folder))
+        adapter = None if lora is None else Adapter(Source(lora), checkpoint.config)
+        return cls(checkpoint, adapter, ops, dtype, num_codes)
+
+    @classmethod
+    def random(
+        cls, shape: str, device: Device = "cpu", backend: str = "auto", precision: str | None = None, seed: int = 0
+    ) -> "Decoder":
+        """Random weights in the shape `lvm-300m`, `lvm-1b` or `lvm-7b`, for timing at `window=1`."""
+        config = SHAPES[check_choice("shape", shape, SHAPES)]
+        ops = load_operators(backend, pick_device(device))
+        return cls(RandomWeights(config, ops.device, seed), None, ops, pick_dtype(precision), 8192)
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        """Ids [B, T] to float32 [B, T, vocabulary], on the decoder's device."""
+        tokens = self._check_tokens("tokens", tokens, 0)
+        with self._lock, running_on(self.device):
+            self._merge()
+            return self._generator.logits(tokens)
+
+    def generate(
+        self,
+        prompt: Tensor,
+        num_tokens: int,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+        window: int | None = None,
+    ) -> Tensor:
+        """Exactly `num_tokens` more ids for each row of `prompt` [B, T], on the prompt's device."""
+        tokens = self.run(prompt, num_tokens, Sampling(temperature, top_k or 0, top_p, seed), window).tokens
+        return tokens.to(prompt.device if isinstance(prompt, Tensor) else "cpu", copy=True)
+
+    def run(
+        self, prompt: Tensor, num_tokens: int, sampling: Sampling, window: int | None, progress: Progress | None = None
+    ) -> Generation:
+        """`generate`, with the number of passes and the time taken."""
+        num_tokens, window = check_int("num_tokens", num_tokens, 0), check_window(window)
+        prompt = self._check_tokens("prompt", prompt, num_tokens)
+        if not num_tokens:
+            return Generation(prompt[:, :0].long(), 0, 0.0, 0.0)
+        with self._lock, running_on(self.device):
+            self._merge()
+            return self._generator.generate(prompt, num_tokens, sampling, window, progress)
+
+    def use_adapter(self, adapter: Adapter | None) -> None:
+        """Change to another adapter, or to none. From then on a copy of the base weights stays in host memory."""
+        with self._lock:
+            if adapter is not self._adapter:
+                self._weights.keep_in_memory()
+                self._adapter, self._merged = adapter, False
+
+    def clear_cache(self) -> None:
+        """Free the KV cache, and with it the prompt that the next call could have built on."""
+        with self._lock:
+            self._generator.clear()
+
+    def _merge(self) -> None:
+        # The flag is set last, so a merge that is interrupted is done again.
+        if not self._merged:
+            self._generator.clear()
+            self._model.merge(self._adapter)
+            self._merged = True
+
+    def _check_tokens(self, name: str, tokens: Any, more: int) -> Tensor:
+        try:
+            tokens = torch.as_tensor(tokens)
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(f"{name} must be a [batch, length] tensor of ids, not {tokens!r:.60}") from None
+        if tokens.ndim != 2 or not tokens.numel() or tokens.is_floating_point() or tokens.dtype == torch.bool:
+            raise ValueError(f"{name} must be [batch, length] integers, not {list(tokens.shape)} {tokens.dtype}")
+        tokens = tokens.cpu().long()
+        if len(outside := tokens[(tokens < 0) | (tokens >= self.config.vocabulary)]):
+            raise ValueError(f"{name} holds the id {int(outside[0])}, outside 0 to {self.config.vocabulary - 1}")
+        if tokens.shape[1] + more > self.config.max_positions:
+            raise ValueError(
+                f"{tokens.shape[1]} tokens and {more} new ones exceed the context of {self.config.max_positions}"
+            )
+        return tokens.int()

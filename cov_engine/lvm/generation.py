@@ -1,0 +1,147 @@
+"""The generation loop. A pass draws and accepts tokens on the device; the host only looks between bursts."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from cov_kernels import PAGE, Operators
+from torch import Tensor
+
+from .cache import KVCache, common_length, plan_pages
+from .config import FRAME
+from .model import Llama
+from .sampling import Sampling
+from .window import MOST_ROWS, WindowTuner
+
+Progress = Callable[[int], object]  # Told how many more units of work are done.
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: Tensor  # [batch, new tokens], on the CPU.
+    passes: int
+    prefill_seconds: float
+    decode_seconds: float
+
+
+class _Batch:
+    """The state of a number of sequences at fixed addresses, and the passes recorded over it."""
+
+    def __init__(self, model: Llama, cache: KVCache, size: int, num_codes: int) -> None:
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(size, *shape, dtype=dtype, device=model.ops.device)
+
+        self.tokens, self.table = zeros(cache.row_pages * PAGE), zeros(cache.row_pages)
+        self.positions, self.ends = zeros(), zeros()
+        self.seeds, self.settings = zeros(dtype=torch.int64), zeros(3, dtype=torch.float32)
+        self._sequences = cache.sequences(self.tokens, self.positions, self.table)
+        self._model, self._num_codes = model, num_codes
+        self.passes: dict[int, Callable[[int], None]] = {}
+
+    def record(self, width: int) -> None:
+        # The closure names no `self`: a cycle would keep a dropped cache alive until the collector runs.
+        model, sequences, num_codes = self._model, self._sequences, self._num_codes
+        seeds, settings, ends = self.seeds, self.settings, self.ends
+        rows = len(ends) * width
+        activations, drawn = model.activations(rows), ends.new_empty(rows)
+        logits = settings.new_empty(rows, model.config.vocabulary)
+
+        def one_pass(ops: Operators) -> None:
+            model.forward(ops, sequences, activations, logits)
+            ops.sample(logits, num_codes, sequences.positions, seeds, settings, drawn)
+            ops.accept(drawn, sequences.tokens, sequences.positions, ends, FRAME)
+
+        self.passes[width] = model.ops.capture(one_pass)
+
+
+class Generator:
+    """Owns the cache and the recorded passes of one model. Not safe to share between threads."""
+
+    def __init__(self, model: Llama, num_codes: int) -> None:
+        self._model, self._num_codes = model, num_codes
+        self._cache: KVCache | None = None
+        self._batches: dict[int, _Batch] = {}
+        self._tuners: dict[int, WindowTuner] = {}
+
+    def clear(self) -> None:
+        self._cache, self._batches = None, {}
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        table = plan_pages(1, tokens.shape[1], 0)
+        cache = self._cache_for(table)
+        cache.held = cache.held[:0]
+        shape = (*tokens.shape, self._model.config.vocabulary)
+        with torch.inference_mode(False):  # So that the caller may change the result in place.
+            logits = torch.empty(shape, dtype=torch.float32, device=self._model.ops.device)
+        for row, out in zip(tokens, logits, strict=True):
+            cache.fill(row[None], table, 0, out)
+        return logits
+
+    def generate(
+        self, prompt: Tensor, count: int, sampling: Sampling, window: int | None, progress: Progress | None
+    ) -> Generation:
+        started = time.perf_counter()
+        batch = self._start(prompt, count, sampling)
+        positions = batch.positions.cpu().clone()  # Waits for the device.
+        prefilled = time.perf_counter()
+
+        end, passes = prompt.shape[1] + count, 0
+        tuner = self._tuners.setdefault(len(prompt), WindowTuner(len(prompt)))
+        while left := end - 1 - int(positions.min()):
+            width, most = tuner.plan(window)
+            compiles = width not in batch.passes and self._model.ops.device.type == "cuda"
+            if width not in batch.passes:
+                batch.record(width)
+            # No sequence can finish in fewer passes than this, so none of them is wasted.
+            burst = 1 if compiles else min(most, -(-left // width))
+            before, clock = positions, time.perf_counter()
+            batch.passes[width](burst)
+            positions = batch.positions.cpu().clone()
+            passes += burst
+            if not compiles:
+                gains = (positions - before)[before < end - 1]
+                tuner.observe(width, burst, time.perf_counter() - clock, float(gains.float().mean()))
+            if progress:
+                progress(int((positions - before).sum()))
+
+        tokens = batch.tokens[:, prompt.shape[1] : end].cpu().long()
+        if (tokens < 0).any():
+            self.clear()
+            raise FloatingPointError(
+                "the logits hold NaN or infinity: the weights are damaged, or 16-bit floats overflowed "
+                "(try precision='fp32')"
+            )
+        return Generation(tokens, passes, prefilled - started, time.perf_counter() - prefilled)
+
+    def _start(self, prompt: Tensor, count: int, sampling: Sampling) -> _Batch:
+        """Prefill all but the prompt's last token, which is the first row of the first pass."""
+        size, length = prompt.shape
+        shared = common_length(prompt, prompt[0, :-1])
+        table = plan_pages(size, length + count + MOST_ROWS - 1, shared)  # The last window overhangs the end.
+        cache = self._cache_for(table)
+        cache.prefill(prompt[:, :-1], table, shared)
+
+        if size not in self._batches:
+            self._batches[size] = _Batch(self._model, cache, size, self._num_codes)
+        batch = self._batches[size]
+        last_frame = prompt[:, -FRAME:]
+        guesses = last_frame.repeat(1, -(-count // last_frame.shape[1]))[:, :count]
+        batch.tokens[:, : length + count] = torch.cat([prompt, guesses], 1)
+        batch.table[:, : table.shape[1]] = table
+        batch.positions.fill_(length - 1)
+        batch.ends.fill_(length + count)
+        batch.seeds.fill_(sampling.signed_seed())
+        batch.settings.copy_(torch.tensor(sampling.settings(), dtype=torch.float32))
+        return batch
+
+    def _cache_for(self, table: Tensor) -> KVCache:
+        """The cache, replaced by a larger one if `table` does not fit in it."""
+        pages, row_pages = int(table.max()) + 1, table.shape[1]
+        if self._cache and pages <= self._cache.pages and row_pages <= self._cache.row_pages:
+            return self._cache
+        if self._cache:
+            pages, row_pages = max(pages, self._cache.pages), max(row_pages, self._cache.row_pages)
+        self.clear()
+        self._cache = KVCache(self._model, pages, row_pages)
+        return self._cache

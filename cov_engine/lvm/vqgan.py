@@ -1,0 +1,61 @@
+"""LVM's and DeLVM's published VQGAN, opened as diffusers' VQModel by renaming its weights."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from diffusers import VQModel
+
+from ..source import Source
+from ..weights import map_tensors, require_names
+
+
+def _renamed(name: str, levels: int) -> str:
+    name = re.sub(r"\.up\.(\d+)\.", lambda level: f".up_blocks.{levels - 1 - int(level[1])}.", name)
+    name = re.sub(r"\.mid\.block_(\d)\.", lambda block: f".mid_block.resnets.{int(block[1]) - 1}.", name)
+    for old, new in (
+        (".down.", ".down_blocks."),
+        (".block.", ".resnets."),
+        (".downsample.", ".downsamplers.0."),
+        (".upsample.", ".upsamplers.0."),
+        (".nin_shortcut.", ".conv_shortcut."),
+        (".norm_out.", ".conv_norm_out."),
+    ):
+        name = name.replace(old, new)
+    return name
+
+
+def load_vqgan(source: Source, settings: Mapping[str, Any], device: torch.device) -> VQModel:
+    files = ("pytorch_model.safetensors", "model.safetensors", "pytorch_model.bin")
+    stored = map_tensors(source.require(*files))
+    if any(".attn" in name for name in stored):
+        raise ValueError(f"the VQGAN {source} has attention layers; only LVM's and DeLVM's, which have none, open")
+    try:
+        widths = [settings["hidden_channels"] * factor for factor in settings["channel_mult"]]
+        codes, code_size = stored["quantize.embedding.weight"].shape
+        with torch.device("meta"):
+            model = VQModel(
+                down_block_types=("DownEncoderBlock2D",) * len(widths),
+                up_block_types=("UpDecoderBlock2D",) * len(widths),
+                block_out_channels=widths,
+                layers_per_block=settings["num_res_blocks"],
+                latent_channels=len(stored["encoder.conv_out.weight"]),
+                vq_embed_dim=code_size,
+                num_vq_embeddings=codes,
+                mid_block_add_attention=False,
+                scaling_factor=1.0,
+            )
+    except KeyError as error:
+        raise ValueError(f"the VQGAN {source} lacks {error}") from None
+
+    weights = {
+        _renamed(name, len(widths)): tensor.to(device, torch.float32, copy=True) for name, tensor in stored.items()
+    }
+    expected = model.state_dict()
+    require_names(source, weights, expected)
+    for name, tensor in weights.items():
+        if tensor.shape != expected[name].shape:
+            raise ValueError(f"{name} in {source} has shape {tuple(tensor.shape)}, which its config.json contradicts")
+    model.load_state_dict(weights, assign=True)
+    return model.requires_grad_(False).eval()

@@ -1,0 +1,48 @@
+"""Choosing how many tokens a pass checks, from what passes cost here and how often guesses hold."""
+
+import math
+
+MOST_ROWS = 64
+LONGEST_BURST = 0.25  # Seconds between looks at the tokens, which is also how long Ctrl-C may wait.
+ADAPTIVE_BURST = 8  # Passes between choices.
+PROBE_EVERY = 8  # Bursts between tries of a neighbouring width.
+MARGIN = 1.03  # A wider window must win by this much, so that timing noise does not choose it.
+
+
+class WindowTuner:
+    """Models the tokens that a pass settles as width ** exponent, and takes the most tokens a second.
+
+    The width changes how fast tokens come, never which.
+    """
+
+    def __init__(self, batch: int) -> None:
+        self._widths = [width for width in (1, 2, 4, 8, 16, 32, 64) if width == 1 or batch * width <= MOST_ROWS]
+        self._seconds: dict[int, float] = {}
+        self._exponent = 0.5
+        self._bursts = 0
+
+    def plan(self, window: int | None) -> tuple[int, int]:
+        """The width of the next passes, and the most of them to run before the next `observe`."""
+        width, most = self._choose() if window is None else (window, math.inf)
+        affordable = LONGEST_BURST / self._seconds[width] if width in self._seconds else 2
+        return width, max(1, int(min(most, affordable)))
+
+    def observe(self, width: int, passes: int, seconds: float, tokens: float) -> None:
+        cost = max(seconds / passes, 1e-7)
+        # Interference only ever slows a pass, so a lower cost is believed at once and a higher one slowly.
+        self._seconds[width] = min(cost, 0.7 * self._seconds.get(width, cost) + 0.3 * cost)
+        if width > 1:
+            exponent = math.log(max(1, tokens / passes), width)
+            self._exponent += (exponent - self._exponent) * min(1, passes / (4 * ADAPTIVE_BURST))
+
+    def _choose(self) -> tuple[int, float]:
+        timed = [width for width in self._widths if width in self._seconds]
+        if not timed:
+            return self._widths[min(2, len(self._widths) - 1)], ADAPTIVE_BURST
+        best = max(timed, key=lambda width: width**self._exponent / self._seconds[width] / MARGIN ** math.log2(width))
+        neighbours = [width for width in (best * 2, best // 2) if width in self._widths]
+        untimed = [width for width in neighbours if width not in self._seconds]
+        self._bursts += 1
+        if untimed or (neighbours and self._bursts % PROBE_EVERY == 0):
+            return (untimed[0] if untimed else neighbours[self._bursts // PROBE_EVERY % len(neighbours)]), 2
+        return best, ADAPTIVE_BURST

@@ -1,0 +1,1 @@
+"""Tuning: visual sentences, the optimisation loop, and LoRA adapters. Needs the `train` extra."""

@@ -1,0 +1,169 @@
+"""Tuning a LoRA adapter on code shards, with peft."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from torch import Tensor
+
+from ..chain_maker import ChainMaker
+from ..checks import check_float, check_int
+from ..files import read_versioned, write_versioned
+from ..lvm.checkpoint import Checkpoint
+from ..parts import Parts
+from ..prompt import check_fit
+from ..source import Source
+from ..tuned import TASK_FILE, TaskSettings
+from .loop import STATE_FILE, Plan, fit
+from .objective import NextCode
+from .presets import Recipe
+from .sentences import draw_sentences, labels_of
+from .shards import read_shards
+
+TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+CHECKPOINTS = "checkpoints"
+
+
+def _trainable(checkpoint: Checkpoint, recipe: Recipe, name: str) -> Any:
+    """The checkpoint as transformers' LLaMA under peft, so that the adapter is a plain peft folder."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, LlamaConfig
+    from transformers.initialization import no_init_weights
+
+    shape = checkpoint.config
+    config = LlamaConfig(
+        vocab_size=shape.vocabulary,
+        hidden_size=shape.hidden,
+        intermediate_size=shape.mlp,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.key_heads,
+        head_dim=shape.head_size,
+        max_position_embeddings=shape.max_positions,
+        rms_norm_eps=shape.eps,
+        rope_parameters={"rope_type": "default", "rope_theta": shape.rope_theta},
+        attention_bias=shape.attention_bias,
+        mlp_bias=shape.mlp_bias,
+        tie_word_embeddings=False,
+    )
+    with no_init_weights():
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for key, parameter in model.named_parameters():
+        # Autocast would round the frozen matrices to bf16 at every step anyway.
+        dtype = torch.bfloat16 if recipe.bf16 and key.endswith("_proj.weight") else torch.float32
+        parameter.data = checkpoint.read([key])[0].to(dtype, copy=True)
+    if recipe.gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.name_or_path = name
+    lora = LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, lora_dropout=recipe.dropout, target_modules=list(TARGETS))
+    return get_peft_model(model, lora)
+
+
+@dataclass(frozen=True)
+class _Batches:
+    """Epochs over the chains in a seeded order. A step's sentences do not depend on how they are split up."""
+
+    chains: Tensor
+    recipe: Recipe
+
+    def __call__(self, rng: np.random.Generator, step: int) -> list[Tensor]:
+        recipe = self.recipe
+        epochs, places = np.divmod(step * recipe.batch_size + np.arange(recipe.batch_size), len(self.chains))
+        orders = {
+            epoch: np.random.default_rng([recipe.seed, 1, epoch]).permutation(len(self.chains)) for epoch in set(epochs)
+        }
+        queries = np.array([orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)])
+        sentences = draw_sentences(rng, self.chains, queries, int(rng.choice(recipe.examples)))
+        return [sentences.flatten(1), labels_of(sentences)]
+
+
+def train_adapter(parts: Parts, shards: Sequence[Path], out: Path, recipe: Recipe) -> list[float]:
+    """Write a task folder that `Pipeline` opens, and return each step's loss. The same call resumes a killed run."""
+    source = Source(parts.decoder)
+    checkpoint, tokenizer = Checkpoint(source), ChainMaker(parts, "cpu").tokenizer
+    manifest, chains = read_shards(shards, tokenizer)
+    _check(recipe, len(chains))
+    check_fit(max(recipe.examples), manifest.chains.num_intermediates, checkpoint.config.max_positions)
+    steps = recipe.steps or math.ceil(recipe.epochs * len(chains) / recipe.batch_size)
+    state = PartialState(cpu=not torch.cuda.is_available())
+    with state.main_process_first():
+        _claim(
+            out, {"model": str(source), "codes": [len(chains), int(chains.sum(dtype=torch.int64))], **recipe.identity()}
+        )
+
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(recipe.seed)
+        model = _trainable(checkpoint, recipe, "" if source.folder else str(source))
+    plan = Plan(
+        steps,
+        recipe.learning_rate,
+        warmup=recipe.warmup,
+        bf16=recipe.bf16,
+        seed=recipe.seed,
+        save_every=recipe.save_every,
+        micro_batch=recipe.micro_batch,
+    )
+    objective = NextCode(model, tokenizer.codebook, recipe.soft_labels, recipe.own_frames)
+    losses = fit(objective, _Batches(chains, recipe), plan, out / CHECKPOINTS)
+
+    if state.is_main_process:
+        for parameter in model.parameters():
+            if parameter.requires_grad and recipe.save_fp16:
+                parameter.data = parameter.data.half()
+        # task.json first: a reader that finds the weights without it would take them for a plain adapter.
+        shown = np.random.default_rng(recipe.seed).choice(len(chains), recipe.examples[0], replace=False)
+        settings = TaskSettings(manifest.task, manifest.chains, manifest.tokenizer, examples=chains[shown])
+        settings.write(out, training=asdict(recipe) | {"steps": steps, "chains": len(chains)})
+        model.save_pretrained(out, save_embedding_layers=False)
+        (out / "README.md").unlink(missing_ok=True)  # peft's blank model card.
+        _plot(losses, out / "loss.png")
+        shutil.rmtree(out / CHECKPOINTS)
+    state.wait_for_everyone()
+    return losses
+
+
+def _check(recipe: Recipe, chains: int) -> None:
+    for name in ("batch_size", "micro_batch", "rank", "save_every"):
+        check_int(name, getattr(recipe, name), 1)
+    for name, most in (("learning_rate", 1), ("warmup", 1), ("dropout", 0.9), ("alpha", 1e6)):
+        check_float(name, getattr(recipe, name), 0, most)
+    check_int("seed", recipe.seed, 0, 2**32)
+    check_float("epochs", recipe.epochs, 1e-6)
+    if recipe.steps is not None:
+        check_int("steps", recipe.steps, 1)
+    for count in recipe.examples:
+        if check_int("examples", count, 0) >= chains:
+            raise ValueError(f"{count} examples and a query need {count + 1} chains, and the shards hold {chains}")
+
+
+def _claim(out: Path, run: dict[str, Any]) -> None:
+    """`out` must be empty, or hold the checkpoints of this very run."""
+    record = out / CHECKPOINTS / "run.json"
+    if record.exists() and record.with_name(STATE_FILE).exists():
+        earlier = read_versioned(record)
+        if changed := [name for name, value in run.items() if earlier.get(name) != value]:
+            raise ValueError(
+                f"{out} holds an unfinished run with {changed[0]} {earlier.get(changed[0])}, not {run[changed[0]]}; "
+                "repeat its command, or choose another folder"
+            )
+    elif out.exists() and any(path.name != CHECKPOINTS for path in out.iterdir()):
+        finished = "holds a finished adapter" if (out / TASK_FILE).exists() else "is not empty"
+        raise ValueError(f"{out} {finished}; choose another folder")
+    else:
+        write_versioned(record, run)
+
+
+def _plot(losses: Sequence[float], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(range(1, len(losses) + 1), losses, linewidth=0.8)
+    axes.set(xlabel="step", ylabel="loss (nats a code)")
+    figure.savefig(path)

@@ -1,0 +1,1 @@
+"""Training recipes for the weights that ship with the package."""

@@ -1,0 +1,1 @@
+"""The recipe that trains the bundled model. Run `python -m recipes.bundled --help`."""

@@ -1,0 +1,63 @@
+"""Where each task's data lies once `write_datasets` has run, and how much of it is used."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from cov_engine.tasks.datasets import Dataset
+
+
+@dataclass(frozen=True)
+class Data:
+    task: str
+    label: str
+    path: Path
+    second: Path | None = None
+    split: str | None = None
+    crops: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.task}-{self.label}"
+
+    def find(self) -> Dataset:
+        return Dataset.find(self.task, self.path, self.second, self.split)
+
+    def arguments(self) -> list[object]:
+        """As `prepare` and `eval` take them."""
+        paths = filter(None, (self.path, self.second))
+        return [*paths, "--task", self.task, *(("--split", self.split) if self.split else ())]
+
+
+def scenes(made: Path, split: str) -> list[Data]:
+    folder = made / "scenes" / split
+    drawn = [Data(task, "generated", folder / "annotations" / "scenes_rgb.json") for task in ("segmentation", "pose")]
+    return [*drawn, Data("depth", "generated", folder), Data("normal", "generated", folder)]
+
+
+def training_data(data: Path, made: Path) -> list[Data]:
+    coco, depth = made / "coco" / "annotations", data / "depth"
+    return [
+        Data("low_light", "lol", made / "lol" / "train"),
+        Data("colorization", "photos", made / "colour"),
+        Data("edge", "bsds", data / "bsds500", split="train", crops=8),
+        *scenes(made, "train"),
+        Data("segmentation", "coco", coco / "instances_train.json", crops=2),
+        Data("pose", "coco", coco / "person_keypoints_train.json"),
+        Data("depth", "middlebury", depth / "middlebury", crops=6),
+        Data("depth", "7scenes", depth / "7scenes", crops=6),
+        Data("normal", "7scenes", depth / "7scenes", crops=8),
+    ]
+
+
+def test_data(data: Path, made: Path) -> list[Data]:
+    coco, nyu = made / "coco" / "annotations", data / "depth" / "nyu"
+    return [
+        Data("low_light", "lol", made / "lol" / "test"),
+        Data("colorization", "bsds", data / "bsds500", split="val"),
+        Data("edge", "bsds", data / "bsds500", split="val"),
+        *scenes(made, "test"),
+        Data("segmentation", "coco", coco / "instances_test.json"),
+        Data("pose", "coco", coco / "person_keypoints_test.json"),
+        Data("depth", "nyu", nyu),
+        Data("normal", "nyu", nyu / "rgb", nyu / "depth"),
+    ]

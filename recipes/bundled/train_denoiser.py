@@ -1,0 +1,71 @@
+"""Stage 2: a small UNet on the tokenizer's latents, saved as a diffusers LDMPipeline."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from diffusers import DDIMScheduler, UNet2DModel
+from torch import Tensor, nn
+
+from cov_engine import Tokenizer
+from cov_engine.training.loop import Plan
+
+from .data import TrainingPhotos
+from .muon import fit_with_muon
+from .pictures import Picture, mixed_picture
+
+PLAN = Plan(steps=1500, learning_rate=4e-3)
+BATCH = 32
+PICTURES = 4800
+
+
+class Velocity(nn.Module):
+    def __init__(self, unet: UNet2DModel, scheduler: DDIMScheduler) -> None:
+        super().__init__()
+        self.unet, self.scheduler = unet, scheduler
+
+    def forward(self, latents: Tensor) -> Tensor:
+        # Inversion is most sensitive to the first, nearly clean steps, so those are drawn more often.
+        timesteps = (torch.rand(len(latents)) ** 1.5 * len(self.scheduler.betas)).long()
+        noise = torch.randn_like(latents)
+        predicted = self.unet(self.scheduler.add_noise(latents, noise, timesteps), timesteps).sample
+        return (predicted.float() - self.scheduler.get_velocity(latents, noise, timesteps)).square().mean()
+
+
+def train_denoiser(photos: TrainingPhotos, frames: Sequence[Picture], out: Path, work: Path) -> None:
+    tokenizer, rng = Tokenizer.from_pretrained(out / "vqvae"), np.random.default_rng(0)
+    batches = ([mixed_picture(rng, photos, frames) for _ in range(8)] for _ in range(PICTURES // 8))
+    latents = torch.cat([tokenizer.latents(tokenizer.preprocess.to_tensor(images)) for images in batches])
+
+    unet = UNet2DModel(
+        sample_size=16,
+        in_channels=latents.shape[1],
+        out_channels=latents.shape[1],
+        down_block_types=("DownBlock2D",) * 3,
+        up_block_types=("UpBlock2D",) * 3,
+        block_out_channels=(16, 32, 48),
+        layers_per_block=1,
+        norm_num_groups=2,
+        add_attention=False,
+    )
+    scheduler = DDIMScheduler(
+        beta_start=0.0001,
+        beta_end=0.014,
+        beta_schedule="scaled_linear",
+        clip_sample=False,
+        prediction_type="v_prediction",
+        timestep_spacing="trailing",
+    )
+    fit_with_muon(
+        Velocity(unet, scheduler),
+        lambda rng, _: [latents[rng.integers(len(latents), size=BATCH)]],
+        PLAN,
+        work / "denoiser",
+    )
+    unet.half().save_pretrained(out / "unet")
+    scheduler.save_pretrained(out / "scheduler")
+    parts = {"vqvae": "VQModel", "unet": "UNet2DModel", "scheduler": "DDIMScheduler"}
+    index = {"_class_name": "LDMPipeline", **{name: ["diffusers", kind] for name, kind in parts.items()}}
+    (out / "model_index.json").write_text(json.dumps(index, indent=2) + "\n")

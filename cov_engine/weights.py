@@ -1,6 +1,5 @@
 """Reading tensors from safetensors and PyTorch files, without running code and without holding whole files."""
 
-import zipfile
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ def map_tensors(path: Path, names: Iterable[str] | None = None) -> dict[str, Ten
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
                 return {name: file.get_tensor(name) for name in names or file.keys()}
-        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
         return {name: tensors[name].detach() for name in names or tensors}
     except Exception as error:  # A damaged pickle can raise nearly anything.
         cause = "it holds more than tensors" if "Weights only" in str(error) else first_line(error)

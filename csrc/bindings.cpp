@@ -66,8 +66,9 @@ class Program {
 
   void ddim_step(Array sample, Array prediction, float sample_scale, float prediction_scale, Array out) {
     const Index size = sample.size();
-    steps_.push_back(kernels_->ddim_step({in<float>("sample", sample, {size}), in<float>("prediction", prediction, {size}),
-                                          sample_scale, prediction_scale, inout<float>("out", out, {size}), size}));
+    steps_.push_back(
+        kernels_->ddim_step({in<float>("sample", sample, {size}), in<float>("prediction", prediction, {size}),
+                             sample_scale, prediction_scale, inout<float>("out", out, {size}), size}));
   }
 
   void embed(Array tokens, Array positions, WeightArrays table, Array out) {

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from cov_kernels import Operators, _cpu
 from cov_kernels.cpu import CpuOperators
 

@@ -19,7 +19,7 @@ def run(args: Namespace) -> int:
     check_folder(args.out)
     protect_inputs(filter(None, [args.photo]), outputs)
 
-    from PIL import ImageDraw
+    from PIL import Image, ImageDraw
     from skimage.data import chelsea
 
     from ..images import contact_sheet, load_image, save_image
@@ -40,7 +40,8 @@ def run(args: Namespace) -> int:
     queries = {"low_light": dark, "colorization": photo.convert("L"), "edge": photo}
     queries |= dict.fromkeys(DRAWN_ON_SCENES, load_image(BUNDLED / "scene.png"))
     chains = [(result if task == "low_light" else pipe(query, task)).chain.frames for task, query in queries.items()]
-    sheet = contact_sheet(chains)
+    blanks = [Image.new("RGB", (1, 1), "white")] * max(map(len, chains))
+    sheet = contact_sheet([[*frames[:-1], *blanks[len(frames) :], frames[-1]] for frames in chains])  # Answers line up.
     for row, task in enumerate(queries):
         ImageDraw.Draw(sheet).text(
             (3, row * result.query.height + 2), task, "white", stroke_width=1, stroke_fill="black"

@@ -29,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     changes.add_argument("--examples", type=int, nargs="+", help="example chains in a sentence; each step draws one")
     changes.add_argument("--own-frames", action=BooleanOptionalAction, help="train on the frames that the model draws")
     changes.add_argument("--soft-labels", action=BooleanOptionalAction, help="share labels among similar codes")
+    changes.add_argument("--distance-weight", type=float, help="of the distance between drawn and true codes")
     changes.add_argument("--bf16", action=BooleanOptionalAction)
     changes.add_argument("--gradient-checkpointing", action=BooleanOptionalAction)
     changes.add_argument("--save-every", type=int, help="steps between checkpoints")

@@ -10,6 +10,11 @@ from diffusers import DDIMScheduler
 
 from ..checks import check_choice, check_int
 
+SETTINGS = (
+    "num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas", "rescale_betas_zero_snr",
+    "timestep_spacing", "steps_offset", "set_alpha_to_one",
+)  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Level:
@@ -31,9 +36,7 @@ class Schedule:
             raise ValueError(f"the scheduler {config.get('_class_name')} has no betas, so DDIM does not apply to it")
         kind = config.get("prediction_type", "epsilon")
         self._velocity = check_choice("prediction_type", kind, ("epsilon", "v_prediction")) == "v_prediction"
-        names = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas", "steps_offset")
-        names += ("set_alpha_to_one", "timestep_spacing", "rescale_betas_zero_snr")
-        self._settings = {name: config[name] for name in names if name in config}
+        self._settings = {name: config[name] for name in SETTINGS if name in config}
 
     def levels(self, steps: int) -> list[Level]:
         """The clean level, then `steps` ever noisier ones. Both directions walk this one list."""

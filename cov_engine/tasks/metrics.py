@@ -1,7 +1,9 @@
 """Scores that several tasks share."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -41,5 +43,7 @@ def load_lpips(download: bool) -> Callable[[Image.Image, Image.Image], float] | 
 
     if not download and not Path(torch.hub.get_dir(), "checkpoints", Path(AlexNet_Weights.DEFAULT.url).name).exists():
         return None
-    metric = LearnedPerceptualImagePatchSimilarity("alex", normalize=True)
+    # torchmetrics ships its own linear weights in the format from before torch 1.6, which new torch opens only so.
+    with mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
+        metric = LearnedPerceptualImagePatchSimilarity("alex", normalize=True)
     return lambda a, b: float(metric(to_tensor(a)[None], to_tensor(b)[None]))

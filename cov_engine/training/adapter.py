@@ -59,7 +59,8 @@ def _trainable(checkpoint: Checkpoint, recipe: Recipe, name: str) -> Any:
         dtype = torch.bfloat16 if recipe.bf16 and key.endswith("_proj.weight") else torch.float32
         parameter.data = checkpoint.read([key])[0].to(dtype, copy=True)
     if recipe.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # transformers renamed it during version 5.
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     model.name_or_path = name
     lora = LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, lora_dropout=recipe.dropout, target_modules=list(TARGETS))
     return get_peft_model(model, lora)
@@ -109,7 +110,7 @@ def train_adapter(parts: Parts, shards: Sequence[Path], out: Path, recipe: Recip
         save_every=recipe.save_every,
         micro_batch=recipe.micro_batch,
     )
-    objective = NextCode(model, tokenizer.codebook, recipe.soft_labels, recipe.own_frames)
+    objective = NextCode(model, tokenizer.codebook, recipe.own_frames, recipe.soft_labels, recipe.distance_weight)
     losses = fit(objective, _Batches(chains, recipe), plan, out / CHECKPOINTS)
 
     if state.is_main_process:
@@ -131,7 +132,7 @@ def train_adapter(parts: Parts, shards: Sequence[Path], out: Path, recipe: Recip
 def _check(recipe: Recipe, chains: int) -> None:
     for name in ("batch_size", "micro_batch", "rank", "save_every"):
         check_int(name, getattr(recipe, name), 1)
-    for name, most in (("learning_rate", 1), ("warmup", 1), ("dropout", 0.9), ("alpha", 1e6)):
+    for name, most in (("learning_rate", 1), ("warmup", 1), ("dropout", 0.9), ("alpha", 1e6), ("distance_weight", 1e3)):
         check_float(name, getattr(recipe, name), 0, most)
     check_int("seed", recipe.seed, 0, 2**32)
     check_float("epochs", recipe.epochs, 1e-6)

@@ -19,6 +19,7 @@ class Recipe:
     examples: tuple[int, ...] = (1,)  # Each step draws its number of example chains from these; the first is stored.
     own_frames: bool = False
     soft_labels: bool = False
+    distance_weight: float = 0.0
     seed: int = 0
     bf16: bool = True
     micro_batch: int = 4  # Sentences in one forward pass of one process.
@@ -45,6 +46,7 @@ PRESETS = {
         examples=(0,) * 7 + (1,),
         own_frames=True,
         soft_labels=True,
+        distance_weight=10.0,
         gradient_checkpointing=False,
         save_every=250,
         save_fp16=True,

@@ -42,7 +42,8 @@ void attend(const Attention& a, Index sequence, Index head, Index first, Index c
     multiply(queries, size, count, page(cache.keys, at, kPage), kPage / kLanes, size, scores + at, stride);
   }
   float totals[kQueries];
-  for (Index q = 0; q < count; ++q) totals[q] = exponentiate(scores + q * stride, a.window.position(row(q)) + 1, padded);
+  for (Index q = 0; q < count; ++q)
+    totals[q] = exponentiate(scores + q * stride, a.window.position(row(q)) + 1, padded);
 
   std::fill(sums, sums + count * size, 0.0f);
   for (Index at = 0; at < length; at += kPage) {

@@ -57,7 +57,8 @@ void strip(const float* x, Index x_stride, Matrix<T> w, Index vecs, Index depth,
   }
   if constexpr (Vecs > 1) {
     constexpr int kNarrower = Vecs > 4 ? 4 : Vecs - 1;
-    if (v < vecs) strip<Rows, kNarrower>(x, x_stride, w.from(v), vecs - v, depth, sums + v * kLanes, sums_stride, resume);
+    if (v < vecs)
+      strip<Rows, kNarrower>(x, x_stride, w.from(v), vecs - v, depth, sums + v * kLanes, sums_stride, resume);
   }
 }
 

@@ -12,11 +12,11 @@ from .data import TrainingPhotos
 from .datasets import write_datasets
 from .pictures import task_frames
 from .sources import training_data
-from .stages import prepare_shards, score, train_adapters, train_base_on_shards
+from .stages import score, train_adapters, train_base_on_shards
 from .train_denoiser import train_denoiser
 from .train_tokenizer import train_tokenizer
 
-STAGES = ("datasets", "tokenizer", "denoiser", "shards", "base", "chains", "adapters", "scores")
+STAGES = ("datasets", "tokenizer", "denoiser", "base", "chains", "adapters", "scores")
 
 
 def main() -> None:
@@ -37,10 +37,9 @@ def main() -> None:
         "datasets": lambda: write_datasets(TrainingPhotos.read(data), data, work / "data"),
         "tokenizer": lambda: train_tokenizer(TrainingPhotos.read(data), frames(), out / "diffusion" / "vqvae", work),
         "denoiser": lambda: train_denoiser(TrainingPhotos.read(data), frames(), out / "diffusion", work),
-        "shards": lambda: prepare_shards(data, out, work),
-        "base": lambda: train_base_on_shards(out, work),
+        "base": lambda: train_base_on_shards(data, out, work),
         "chains": lambda: compare_chains(out, work),
-        "adapters": lambda: train_adapters(out, work),
+        "adapters": lambda: train_adapters(data, out, work),
         "scores": lambda: score(data, out, work),
     }
     for name in args.stages:

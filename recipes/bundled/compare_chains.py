@@ -17,7 +17,7 @@ from .stages import DDIM_STEPS, command
 METRICS = {"segmentation": "iou", "depth": "abs_rel"}
 CHAINS = [(0, "rgb"), *((count, method) for count in (1, 2) for method in ("rgb", "linear", "slerp"))]
 SEEDS = (0, 1, 2)
-PAIRS, STEPS = 320, 80  # One epoch, at four sentences a step.
+PAIRS, STEPS = 200, 100  # One epoch, at two sentences a step.
 
 
 def compare_chains(out: Path, work: Path) -> None:
@@ -32,7 +32,18 @@ def compare_chains(out: Path, work: Path) -> None:
                 if not (run / TASK_FILE).exists():
                     dataset = dataclasses.replace(dataset, items=dataset.items[:PAIRS])
                     prepare(maker, train.task, dataset, folder / "shards", ChainSettings(count, method, DDIM_STEPS))
-                    options = ("--preset", "small", "--steps", STEPS, "--examples", 0, "--seed", seed)
+                    options = (
+                        "--preset",
+                        "small",
+                        "--steps",
+                        STEPS,
+                        "--batch-size",
+                        2,
+                        "--examples",
+                        0,
+                        "--seed",
+                        seed,
+                    )
                     command("train", folder / "shards", "--model", out, *options, "--out", run)
                 if not (run / "scores.json").exists():
                     command("eval", *held_out.arguments(), "--model", out, "--lora", run, "--out", run)

@@ -1,4 +1,4 @@
-"""Stage 3: every task's training and held-out data, laid out as `cov-engine prepare` and `eval` read it."""
+"""Every task's training and held-out data, laid out as `cov-engine prepare` and `eval` read it."""
 
 import json
 from collections.abc import Iterable
@@ -24,11 +24,11 @@ def _save(image: Image.Image, folder: Path, number: int) -> None:
     image.save(folder / f"{number:05d}.png", compress_level=1)
 
 
-def _link(files: Iterable[Path], folder: Path, prefix: str = "") -> None:
+def _link(files: Iterable[Path], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for path in files:
-        (folder / (prefix + path.name)).unlink(missing_ok=True)
-        (folder / (prefix + path.name)).symlink_to(path.resolve())
+        (folder / path.name).unlink(missing_ok=True)
+        (folder / path.name).symlink_to(path.resolve())
 
 
 def _write_scenes(folder: Path, count: int, rng: np.random.Generator) -> None:
@@ -76,9 +76,9 @@ def write_datasets(photos: TrainingPhotos, data: Path, out: Path) -> None:
     rng = np.random.default_rng(1)
     for number in range(LOW_LIGHT_PAIRS):
         for side, image in zip(("low", "high"), low_light_pair(rng, photos), strict=True):
-            _save(as_image(image), out / "lol" / "train" / side, number)
+            _save(as_image(image), out / "levelled" / side, number)
     for split, names in split_lol(data).items():
-        for side in ("low", "high") if split != "train" else ():
+        for side in ("low", "high"):
             _link((data / "lol" / "our485" / side / name for name in names), out / "lol" / split / side)
     for number in range(COLOUR_PHOTOS):
         _save(as_image(photo(rng, photos)), out / "colour", number)

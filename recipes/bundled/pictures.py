@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 from scipy import ndimage, optimize
 
@@ -15,7 +14,7 @@ from .sources import Data
 SIZE = 128
 TARGET_BRIGHTNESS = 0.45  # The median of LoL's bright photos.
 
-Picture = NDArray[np.float32]
+Picture = np.ndarray
 
 
 def crops(rng: np.random.Generator, *images: Image.Image, smallest: float) -> list[Picture]:
@@ -118,7 +117,7 @@ def task_frames(rng: np.random.Generator, datasets: Sequence[Data], each: int = 
 
 
 def mixed_picture(rng: np.random.Generator, photos: TrainingPhotos, frames: Sequence[Picture]) -> Image.Image:
-    return as_image(frames[rng.integers(len(frames))] if rng.random() < 0.3 else any_picture(rng, photos))
+    return as_image(frames[int(rng.integers(len(frames)))] if rng.random() < 0.3 else any_picture(rng, photos))
 
 
 def as_image(picture: Picture) -> Image.Image:

@@ -37,7 +37,7 @@ def scenes(made: Path, split: str) -> list[Data]:
 def training_data(data: Path, made: Path) -> list[Data]:
     coco, depth = made / "coco" / "annotations", data / "depth"
     return [
-        Data("low_light", "lol", made / "lol" / "train"),
+        Data("low_light", "levelled", made / "levelled"),
         Data("colorization", "photos", made / "colour"),
         Data("edge", "bsds", data / "bsds500", split="train", crops=8),
         *scenes(made, "train"),
@@ -47,6 +47,11 @@ def training_data(data: Path, made: Path) -> list[Data]:
         Data("depth", "7scenes", depth / "7scenes", crops=6),
         Data("normal", "7scenes", depth / "7scenes", crops=8),
     ]
+
+
+def tuning_data(data: Path, made: Path) -> list[Data]:
+    """The adapter also sees LoL's pairs as they are, and learns from them how far to trust its own contrast."""
+    return [*training_data(data, made), Data("low_light", "lol", made / "lol" / "train", crops=18)]
 
 
 def test_data(data: Path, made: Path) -> list[Data]:

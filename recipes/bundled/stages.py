@@ -1,6 +1,7 @@
-"""The stages that are `cov-engine` commands: shards, adapters and scores."""
+"""The stages that are `cov-engine` commands: shards for the base model, adapters and scores."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,20 @@ from cov_engine.tuned import TASK_FILE
 
 from .pictures import as_image
 from .scenes import render
-from .sources import test_data, training_data
+from .sources import Data, test_data, training_data, tuning_data
 from .train_base import train_base
 
 DDIM_STEPS = 10
-ADAPTER_STEPS = dict.fromkeys(TASKS, 300) | {"low_light": 600}
+ADAPTER_STEPS = {
+    "low_light": 900,
+    "colorization": 200,
+    "edge": 450,
+    "segmentation": 600,
+    "pose": 300,
+    "depth": 250,
+    "normal": 250,
+}
+INTERMEDIATES = dict.fromkeys(TASKS, 2) | {"segmentation": 0}  # What scored best in compare_chains.
 
 
 def command(*arguments: object) -> None:
@@ -26,25 +36,27 @@ def command(*arguments: object) -> None:
         raise SystemExit(f"cov-engine {arguments[0]} failed")
 
 
-def shards_of(task: str, work: Path) -> list[Path]:
-    return sorted((work / "shards").glob(f"{task}-*"))
+def shards(datasets: Iterable[Data], task: str, intermediates: int, out: Path, work: Path) -> list[Path]:
+    """The task's folders of shards, prepared if they are not yet."""
+    folders = []
+    for each in datasets:
+        if each.task == task:
+            folders.append(work / "shards" / f"{each.name}-{intermediates}")
+            options = ("--intermediates", intermediates, "--steps", DDIM_STEPS, "--crops", each.crops)
+            command("prepare", *each.arguments(), "--model", out, *options, "--out", folders[-1])
+    return folders
 
 
-def prepare_shards(data: Path, out: Path, work: Path) -> None:
+def train_base_on_shards(data: Path, out: Path, work: Path) -> None:
     parts = {"decoder": "lvm", "tokenizer": "diffusion/vqvae", "diffusion": "diffusion", "tasks": "tasks"}
     write_versioned(out / "pipeline.json", parts)
     if not (out / "lvm" / "config.json").exists():  # `prepare` reads the decoder's family before there is a decoder.
         (out / "lvm").mkdir(exist_ok=True)
         (out / "lvm" / "config.json").write_text('{"model_type": "llama"}')
-    for each in training_data(data, work / "data"):
-        options = ("--model", out, "--steps", DDIM_STEPS, "--crops", each.crops)
-        command("prepare", *each.arguments(), *options, "--out", work / "shards" / each.name)
 
-
-def train_base_on_shards(out: Path, work: Path) -> None:
     tokenizer, chains = Tokenizer.from_pretrained(out / "diffusion" / "vqvae"), {}
     for task in TASKS:
-        _, codes = read_shards(shards_of(task, work), tokenizer)
+        _, codes = read_shards(shards(training_data(data, work / "data"), task, 2, out, work), tokenizer)
         # A chain with one intermediate has the mean of the two, which saves running diffusion again.
         middles = [tokenizer.codebook[part].mean(1).mT[..., None] for part in codes[:, 1:3].split(256)]
         middle = torch.cat([tokenizer.quantise(latents) for latents in middles]).flatten(1)
@@ -52,13 +64,12 @@ def train_base_on_shards(out: Path, work: Path) -> None:
     train_base(chains, tokenizer.codebook, out / "lvm", work)
 
 
-def train_adapters(out: Path, work: Path) -> None:
+def train_adapters(data: Path, out: Path, work: Path) -> None:
     for task, steps in ADAPTER_STEPS.items():
         tuned = work / "adapters" / task
         if not (tuned / TASK_FILE).exists():
-            command(
-                "train", *shards_of(task, work), "--model", out, "--preset", "small", "--steps", steps, "--out", tuned
-            )
+            folders = shards(tuning_data(data, work / "data"), task, INTERMEDIATES[task], out, work)
+            command("train", *folders, "--model", out, "--preset", "small", "--steps", steps, "--out", tuned)
         shutil.copytree(tuned, out / "tasks" / task, ignore=shutil.ignore_patterns("loss.png"), dirs_exist_ok=True)
     as_image(render(np.random.default_rng(3)).photo).save(out / "scene.png")  # For the demo; no adapter saw it.
 

@@ -1,4 +1,4 @@
-"""Stage 5: a small LLaMA, trained from scratch to continue example chains of every task."""
+"""A small LLaMA, trained from scratch to continue example chains of every task."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +18,7 @@ from .muon import fit_with_muon
 
 PLAN = Plan(steps=5600, learning_rate=3e-3, warmup=0.02, save_every=200)
 TRUE_FRAME_STEPS = 1200  # After these, the input holds the frames that the model itself draws.
+DISTANCE_FROM_STEP, DISTANCE_WEIGHT = 3600, 10
 HINT_SCALE = 5
 HIDDEN, HEADS, CONTEXT = 192, 4, 2048
 TASK_SHARES = {"low_light": 10, "edge": 3, "colorization": 2, "segmentation": 2, "pose": 2, "depth": 2, "normal": 2}
@@ -119,6 +120,7 @@ def train_base(chains: Mapping[str, Mapping[int, Tensor]], codebook: Tensor, out
 
     def draw_batch(rng: np.random.Generator, step: int) -> list[Tensor]:
         objective.own_frames, embedding.hint = step >= TRUE_FRAME_STEPS, 0
+        objective.distance_weight = DISTANCE_WEIGHT * (step >= DISTANCE_FROM_STEP)
         examples, intermediates = choose(rng, OWN_LAYOUTS if objective.own_frames else TRUE_LAYOUTS)
         rows = (12 if objective.own_frames else 16) // ((examples + 1) * (intermediates + 2))
         if objective.own_frames and not examples:

@@ -1,4 +1,4 @@
-"""Stage 2: a small UNet on the tokenizer's latents, saved as a diffusers LDMPipeline."""
+"""A small UNet on the tokenizer's latents, saved as a diffusers LDMPipeline."""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Stage 1: a small VQModel, 128x128 pixels to 16x16 codes."""
+"""A small VQModel, 128x128 pixels to 16x16 codes."""
 
 from collections.abc import Sequence
 from dataclasses import asdict

@@ -7,17 +7,18 @@ import json
 
 import torch
 import triton
+from cov_kernels import Cache, Weight, gpu
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
-
-from cov_kernels import Cache, Weight, gpu
 
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32", torch.int64: "i64"}
 
 
 def compile_launch(kernel, *args, grid, warmup, **options):
-    values = dict(zip(kernel.arg_names, args, strict=False)) | {n: options.pop(n) for n in kernel.arg_names[len(args) :]}
+    values = dict(zip(kernel.arg_names, args, strict=False)) | {
+        n: options.pop(n) for n in kernel.arg_names[len(args) :]
+    }
     signature, constants, hints = {}, {}, {}
     for index, parameter in enumerate(kernel.params):
         name, value = parameter.name, values[parameter.name]
@@ -25,11 +26,15 @@ def compile_launch(kernel, *args, grid, warmup, **options):
         if parameter.is_constexpr or value is None or (special and value == 1):
             signature[name], constants[name] = "constexpr", value
             continue
-        signature[name] = f"*{TYPES[value.dtype]}" if torch.is_tensor(value) else {int: "i32", float: "fp32"}[type(value)]
+        signature[name] = (
+            f"*{TYPES[value.dtype]}" if torch.is_tensor(value) else {int: "i32", float: "fp32"}[type(value)]
+        )
         if torch.is_tensor(value) or (special and value % 16 == 0):
             hints[(index,)] = [["tt.divisibility", 16]]
     for capability in (80, 90):
-        compiled = triton.compile(ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32), options)
+        compiled = triton.compile(
+            ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32), options
+        )
         print(json.dumps({"kernel": kernel.__name__, "sm": capability, "shared": compiled.metadata.shared}))
 
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-
 from cov_kernels import PAGE, Cache, _cpu
 from cov_kernels.cpu import CpuOperators
 
@@ -56,7 +55,9 @@ def test_rope_cache_and_attention_equal_float64(ops, dtype, starts, width, heads
 
         all_k, all_v = (part.repeat_interleave(heads // key_heads, 1) for part in (all_k, all_v))
         scores = torch.einsum("qhd,khd->hqk", rotate(q, places), all_k) / size**0.5
-        expected = torch.einsum("hqk,khd->qhd", scores.masked_fill(seen > places[:, None], -torch.inf).softmax(2), all_v)
+        expected = torch.einsum(
+            "hqk,khd->qhd", scores.masked_fill(seen > places[:, None], -torch.inf).softmax(2), all_v
+        )
         assert relative_error(out.view(len(starts), width, heads, size)[sequence], expected) < TOLERANCE[kind]
 
 

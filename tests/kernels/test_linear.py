@@ -1,10 +1,9 @@
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
 from cov_kernels import _cpu
 from cov_kernels.cpu import CpuOperators
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ..helpers import relative_error
 from .buffers import TOLERANCE, ints, poisoned

@@ -5,7 +5,6 @@ import time
 
 import pytest
 import torch
-
 from cov_kernels import Cache, choose_backend
 from cov_kernels.cpu import CpuOperators
 

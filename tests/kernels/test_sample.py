@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from cov_kernels.reference.sample import gumbel_noise
 from scipy import stats
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
-
-from cov_kernels.reference.sample import gumbel_noise
 
 from ..conftest import operators
 from .buffers import ints, poisoned

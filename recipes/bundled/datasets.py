@@ -11,11 +11,12 @@ from pycocotools import mask as masks
 from cov_engine.tasks.normal import picture
 
 from .data import TrainingPhotos, held_out_coco, split_lol
-from .pictures import as_image, low_light_pair, photo
+from .pictures import as_image, low_light_pair, outline, photo
 from .scenes import PERSON, render
 
 LOW_LIGHT_PAIRS = 6000
 COLOUR_PHOTOS = 1200
+OUTLINES = 3200
 SCENES = {"train": 1200, "validation": 40, "test": 100}
 
 
@@ -72,6 +73,15 @@ def _split_coco(data: Path, out: Path) -> None:
             (out / "annotations" / f"{kind}_{split}.json").write_text(json.dumps(content))
 
 
+def write_outlines(photos: TrainingPhotos, folder: Path) -> None:
+    """BSDS's 200 photos are too few to learn where a line goes, so a gradient filter labels some more."""
+    rng = np.random.default_rng(4)
+    for number in range(OUTLINES):
+        source = photo(rng, photos)
+        _save(as_image(source), folder / "sources", number)
+        _save(as_image(outline(source)), folder / "targets", number)
+
+
 def write_datasets(photos: TrainingPhotos, data: Path, out: Path) -> None:
     rng = np.random.default_rng(1)
     for number in range(LOW_LIGHT_PAIRS):
@@ -85,3 +95,4 @@ def write_datasets(photos: TrainingPhotos, data: Path, out: Path) -> None:
     for split, count in SCENES.items():
         _write_scenes(out / "scenes" / split, count, rng)
     _split_coco(data, out / "coco")
+    write_outlines(photos, out / "outlines")

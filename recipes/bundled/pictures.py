@@ -66,8 +66,8 @@ def negative(picture: Picture) -> Picture:
 
 
 def outline(picture: Picture) -> Picture:
-    slope = ndimage.gaussian_gradient_magnitude(grey(picture)[..., :1], (1.5, 1.5, 0))
-    return np.repeat(1 - np.clip(14 * slope - 0.15, 0, 1), 3, axis=2)
+    slopes = [ndimage.gaussian_gradient_magnitude(picture[..., channel], 1.5) for channel in range(3)]
+    return np.dstack([1 - np.clip(11 * np.sqrt(np.mean(np.square(slopes), 0)) - 0.15, 0, 1)] * 3)
 
 
 def drawing(rng: np.random.Generator) -> Picture:

@@ -50,8 +50,9 @@ def training_data(data: Path, made: Path) -> list[Data]:
 
 
 def tuning_data(data: Path, made: Path) -> list[Data]:
-    """The adapter also sees LoL's pairs as they are, and learns from them how far to trust its own contrast."""
-    return [*training_data(data, made), Data("low_light", "lol", made / "lol" / "train", crops=18)]
+    """The adapters also see LoL's pairs as they are, and filtered outlines."""
+    more = [Data("low_light", "lol", made / "lol" / "train", crops=18), Data("edge", "outlines", made / "outlines")]
+    return [*training_data(data, made), *more]
 
 
 def test_data(data: Path, made: Path) -> list[Data]:

@@ -22,13 +22,13 @@ DDIM_STEPS = 10
 ADAPTER_STEPS = {
     "low_light": 900,
     "colorization": 200,
-    "edge": 450,
+    "edge": 1200,
     "segmentation": 600,
     "pose": 300,
     "depth": 250,
     "normal": 250,
 }
-INTERMEDIATES = dict.fromkeys(TASKS, 2) | {"segmentation": 0}  # What scored best in compare_chains.
+INTERMEDIATES = dict.fromkeys(TASKS, 2) | {"segmentation": 0, "edge": 0}  # They scored best without.
 
 
 def command(*arguments: object) -> None:

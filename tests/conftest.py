@@ -3,8 +3,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from cov_kernels import Operators, _cpu
-from cov_kernels.cpu import CpuOperators
+from cov_kernels import Operators
+
+try:
+    from cov_kernels._cpu import instruction_sets
+except ImportError:  # A bare checkout can still test the Triton kernels.
+    instruction_sets = list
 
 GPU = torch.cuda.is_available()
 if not GPU:
@@ -19,10 +23,10 @@ def operators(name):
         from cov_kernels.gpu import TritonOperators
 
         return TritonOperators(torch.device("cuda:0" if GPU else "cpu"))
-    return CpuOperators(name)
+    return pytest.importorskip("cov_kernels.cpu").CpuOperators(name)
 
 
-@pytest.fixture(params=["torch", *_cpu.instruction_sets(), "triton"])
+@pytest.fixture(params=["torch", *instruction_sets(), "triton"])
 def ops(request):
     """Every backend, and every instruction set that this processor has."""
     return operators(request.param)

@@ -34,7 +34,7 @@ def draw(item: Item, photo: Image.Image) -> Pair:
             raise ValueError(f"{item.target} holds no measurement")
         depth = np.where(stored > 0, np.median(stored[stored > 0]) / stored.clip(1), 0).astype(np.float32)
         nearness = (fill_holes(stored) if item.kind == "disparity" else stored).astype(np.float32)
-    grey = np.rint(255 * (nearness - nearness.min()) / max(float(np.ptp(nearness)), 1e-9)).astype(np.uint8)
+    grey = np.rint(255 * (nearness - nearness.min()) / (float(np.ptp(nearness)) or 1.0)).astype(np.uint8)
     return Pair(photo, Image.fromarray(grey).convert("RGB"), Image.fromarray(depth))
 
 

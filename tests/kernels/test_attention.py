@@ -1,8 +1,8 @@
 import pytest
 import torch
-from cov_kernels import PAGE, Cache, _cpu
-from cov_kernels.cpu import CpuOperators
+from cov_kernels import PAGE, Cache
 
+from ..conftest import instruction_sets, operators
 from ..helpers import relative_error
 from .buffers import TOLERANCE, ints, poisoned
 
@@ -61,9 +61,9 @@ def test_rope_cache_and_attention_equal_float64(ops, dtype, starts, width, heads
         assert relative_error(out.view(len(starts), width, heads, size)[sequence], expected) < TOLERANCE[kind]
 
 
-@pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
+@pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_the_native_cache_rounds_to_float16_as_torch_does(instruction_set):
-    ops = CpuOperators(instruction_set)
+    ops = operators(instruction_set)
     halves = torch.arange(2**15).short().view(torch.float16).float()
     values = torch.cat([halves, -(halves + halves.roll(-1)) / 2, halves * 1.0004, torch.full([2**15], 65520.0)])
     cache = Cache(*ops.new_pages(1, 1, len(values) // PAGE, torch.float16), ints(ops, [[0]]))

@@ -1,10 +1,9 @@
 import pytest
 import torch
-from cov_kernels import _cpu
-from cov_kernels.cpu import CpuOperators
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ..conftest import instruction_sets, operators
 from ..helpers import relative_error
 from .buffers import TOLERANCE, ints, poisoned
 
@@ -30,17 +29,17 @@ def test_linear_equals_float64(ops, dtype, rows, inputs, outputs, gated):
 
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
-    st.sampled_from(_cpu.instruction_sets()),
+    st.sampled_from(instruction_sets() or [None]),
     st.sampled_from(list(TOLERANCE)),
     st.tuples(st.integers(1, 64), st.integers(1, 150), st.integers(1, 150), st.booleans(), st.booleans()),
 )
 def test_native_linear_at_any_size(instruction_set, dtype, case):
-    check_linear(CpuOperators(instruction_set), dtype, *case)
+    check_linear(operators(instruction_set), dtype, *case)
 
 
-@pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
+@pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_a_row_has_the_same_bits_among_any_number_of_rows(instruction_set):
-    ops = CpuOperators(instruction_set)
+    ops = operators(instruction_set)
     x, weight, whole = torch.randn(64, 100), ops.pack([torch.randn(90, 100).half()]), torch.empty(64, 90)
     ops.linear(x, weight, whole)
     for rows in range(1, 64):
@@ -49,10 +48,10 @@ def test_a_row_has_the_same_bits_among_any_number_of_rows(instruction_set):
         assert torch.equal(part, whole[-rows:])
 
 
-@pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
+@pytest.mark.parametrize("instruction_set", instruction_sets())
 @pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16])
 def test_every_16_bit_weight_is_read_exactly(instruction_set, kind):
-    ops, values = CpuOperators(instruction_set), torch.arange(-(2**15), 2**15).short().view(kind)
+    ops, values = operators(instruction_set), torch.arange(-(2**15), 2**15).short().view(kind)
     out = torch.empty(1, len(values))
     ops.linear(torch.ones(1, 1), ops.pack([values[:, None]]), out)
     torch.testing.assert_close(out[0], values.float(), rtol=0, atol=0, equal_nan=True)

@@ -6,10 +6,10 @@ import time
 import pytest
 import torch
 from cov_kernels import Cache, choose_backend
-from cov_kernels.cpu import CpuOperators
 
 from .buffers import ints
 
+CpuOperators = pytest.importorskip("cov_kernels.cpu").CpuOperators
 CPU = torch.device("cpu")
 
 

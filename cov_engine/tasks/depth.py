@@ -45,7 +45,7 @@ def score(answer: Image.Image, pair: Pair) -> dict[str, float]:
     if not truth.size:
         return {}
     grey -= grey.mean()
-    scale = max(0, grey @ (1 / truth) / max(grey @ grey, 1e-9))  # Never negative: near for far is not a good answer.
+    scale = max(0.0, float(grey @ (1 / truth)) / (float(grey @ grey) or 1.0))  # Near for far is no good answer.
     depth = 1 / ((1 / truth).mean() + scale * grey).clip(1 / truth.max())
     return {
         "abs_rel": float(np.mean(abs(depth - truth) / truth)),

@@ -12,10 +12,10 @@ from diffusers import DDIMInverseScheduler, DDIMScheduler, LDMPipeline
 from PIL import Image
 
 from cov_engine.chain_maker import ChainMaker
+from cov_engine.diffusion.settings import ChainSettings
 from cov_engine.parts import Parts
 from cov_engine.tasks.datasets import Dataset
 from cov_engine.training.prepare import prepare
-from cov_engine.tuned import ChainSettings
 
 
 @torch.inference_mode()

@@ -9,29 +9,18 @@ from functools import cached_property
 from PIL import Image
 from torch import Tensor
 
-from .checks import check_choice, check_int
 from .devices import Device, pick_device
 from .diffusion.chain import Chain
-from .diffusion.interpolator import METHODS, MOST_INTERMEDIATES, Interpolator, blend_in_rgb
+from .diffusion.interpolator import Interpolator, blend_in_rgb
+from .diffusion.settings import ChainSettings
 from .lvm.config import FRAME, family_of
 from .lvm.tokenizer import Tokenizer
 from .parts import Parts
 from .source import Source
-from .tuned import ChainSettings
 
 Pair = tuple[Image.Image, Image.Image]
 
 KEPT_CHAINS = 32
-
-
-def check_chain_settings(settings: ChainSettings) -> None:
-    check_int("num_intermediates", settings.num_intermediates, 0, MOST_INTERMEDIATES)
-    check_int("num_inference_steps", settings.num_inference_steps, 1)
-    check_choice("method", settings.method, METHODS)
-
-
-def needs_diffusion(settings: ChainSettings) -> bool:
-    return settings.num_intermediates > 0 and settings.method != "rgb"
 
 
 class ChainMaker:
@@ -51,10 +40,9 @@ class ChainMaker:
         return Interpolator.from_pretrained(self._parts.diffusion, self._device, self._backend, self._precision)
 
     def build(self, pairs: Sequence[Pair], settings: ChainSettings, progress: bool = False) -> list[Chain]:
-        check_chain_settings(settings)
         preprocess, count = self.tokenizer.preprocess, settings.num_intermediates
         ends = [(preprocess.resize(source), preprocess.resize(target)) for source, target in pairs]
-        if not needs_diffusion(settings):
+        if not settings.needs_diffusion:
             return [blend_in_rgb(source, target, count) for source, target in ends]
         # Diffusion gets the part that the tokenizer sees, so that all the frames of a chain line up.
         seen = [(a.crop(preprocess.seen_box(a.size)), b.crop(preprocess.seen_box(b.size))) for a, b in pairs]

@@ -26,6 +26,12 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
+def non_finite_error(what: str) -> FloatingPointError:
+    return FloatingPointError(
+        f"{what} holds NaN or infinity: the weights are damaged, or 16-bit floats overflowed (try precision='fp32')"
+    )
+
+
 def summarise(names: Collection[str]) -> str:
     """The first few of a list that may be long."""
     shown = ", ".join(sorted(names)[:3])

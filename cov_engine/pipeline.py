@@ -14,10 +14,11 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .chain_maker import ChainMaker, check_chain_settings
+from .chain_maker import ChainMaker
 from .checks import check_choice
 from .devices import Device, pick_device, pick_dtype
 from .diffusion.chain import Chain
+from .diffusion.settings import ChainSettings
 from .files import PathLike
 from .images import ImageLike, load_image
 from .lvm.checkpoint import Checkpoint
@@ -28,7 +29,7 @@ from .parts import Loras, Parts
 from .request import Options, Request
 from .result import Result
 from .source import Source
-from .tuned import ChainSettings, TaskSettings
+from .tuned import TaskSettings
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,6 @@ class Pipeline:
     ) -> Chain:
         """The chain that the pair would become as an example, at the tokenizer's size."""
         settings = ChainSettings(num_intermediates, method, num_inference_steps)
-        check_chain_settings(settings)
         chain = self._chains.kept((load_image(source), load_image(target)), settings)
         return Chain([frame.copy() for frame in chain.frames])
 

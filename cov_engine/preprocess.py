@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from .checks import non_finite_error
 from .files import read_versioned
 
 PREPROCESS_FILE = "preprocess.json"
@@ -73,6 +74,4 @@ class Preprocess:
 
 def require_finite(values: Tensor, what: str) -> None:
     if not values.isfinite().all():
-        raise FloatingPointError(
-            f"{what} holds NaN or infinity: the weights are damaged, or 16-bit floats overflowed (try precision='fp32')"
-        )
+        raise non_finite_error(what)

@@ -11,11 +11,12 @@ from .chain_maker import Pair
 from .checks import check_int
 from .diffusion.chain import Chain
 from .diffusion.interpolator import check_pair
+from .diffusion.settings import ChainSettings
 from .images import ImageLike, load_image
 from .lvm.decoder import check_window
 from .lvm.sampling import Sampling
 from .prompt import check_fit
-from .tuned import ChainSettings, TaskSettings
+from .tuned import TaskSettings
 
 Example = Chain | tuple[ImageLike, ImageLike]
 

@@ -7,19 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .diffusion.settings import ChainSettings
 from .files import read_versioned, write_versioned
 from .lvm.config import FRAME
 from .lvm.sampling import Sampling
 from .source import Source
 
 TASK_FILE = "task.json"
-
-
-@dataclass(frozen=True)
-class ChainSettings:
-    num_intermediates: int = 2
-    method: str = "slerp"
-    num_inference_steps: int = 50
 
 
 @dataclass(frozen=True)

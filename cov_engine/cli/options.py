@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..diffusion.settings import METHODS
 from ..tasks import TASKS
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def add_chain(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--method",
         default="slerp",
-        choices=("slerp", "linear", "rgb"),
+        choices=METHODS,
         help="slerp or linear in noise, or linear in RGB",
     )
 

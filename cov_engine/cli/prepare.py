@@ -23,9 +23,9 @@ def run(args: Namespace) -> int:
     dataset = Dataset.find(args.task, args.data, args.second, args.split)
 
     from ..chain_maker import ChainMaker
+    from ..diffusion.settings import ChainSettings
     from ..parts import Parts
     from ..training.prepare import prepare
-    from ..tuned import ChainSettings
 
     maker = ChainMaker(
         Parts.find(args.model, args.tokenizer, args.diffusion), args.device, args.backend, args.precision

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..checks import check_choice, check_int
+from ..checks import check_int
 from ..devices import Device, pick_device, pick_dtype, running_on
 from ..files import PathLike
 from ..images import ImageLike, load_image
@@ -20,9 +20,8 @@ from .chain import Chain
 from .loading import load_networks, load_schedule
 from .networks import Networks
 from .schedule import Schedule, Step
+from .settings import ChainSettings
 
-METHODS = ("slerp", "linear", "rgb")  # Spherical in noise, and the baselines: linear in noise and linear in pixels.
-MOST_INTERMEDIATES = 1000
 DENOISER_PIXELS = {"cpu": 4 * 512 * 512, "cuda": 16 * 512 * 512}  # Bounds the memory of one UNet call.
 
 
@@ -78,14 +77,13 @@ class Interpolator:
         progress: bool = False,
     ) -> list[Chain]:
         """A chain for each (source, target), with the networks batched over pairs and frames."""
-        count = check_int("num_intermediates", num_intermediates, 0, MOST_INTERMEDIATES)
-        check_choice("method", method, METHODS)
+        settings, count = ChainSettings(num_intermediates, method, num_inference_steps), int(num_intermediates)
         inversion = self.schedule.inversion(num_inference_steps, inversion_timestep)
         denoising = self.schedule.denoising(num_inference_steps)
         preprocess = self._preprocess(size)
         ends = [preprocess.resize(load_image(image)) for pair in pairs for image in check_pair(pair)]
         sources, targets = ends[0::2], ends[1::2]
-        if method == "rgb" or not count or not ends:
+        if not settings.needs_diffusion or not ends:
             return [blend_in_rgb(source, target, count) for source, target in zip(sources, targets, strict=True)]
 
         rows = max(2, DENOISER_PIXELS[self.device.type] // (preprocess.size[0] * preprocess.size[1]))

@@ -8,6 +8,7 @@ import torch
 from cov_kernels import PAGE, Operators
 from torch import Tensor
 
+from ..checks import non_finite_error
 from .cache import KVCache, common_length, plan_pages
 from .config import FRAME
 from .model import Llama
@@ -108,10 +109,7 @@ class Generator:
         tokens = batch.tokens[:, prompt.shape[1] : end].cpu().long()
         if (tokens < 0).any():
             self.clear()
-            raise FloatingPointError(
-                "the logits hold NaN or infinity: the weights are damaged, or 16-bit floats overflowed "
-                "(try precision='fp32')"
-            )
+            raise non_finite_error("the decoder's output")
         return Generation(tokens, passes, prefilled - started, time.perf_counter() - prefilled)
 
     def _start(self, prompt: Tensor, count: int, sampling: Sampling) -> _Batch:

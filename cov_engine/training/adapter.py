@@ -166,5 +166,5 @@ def _plot(losses: Sequence[float], path: Path) -> None:
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
     axes.plot(range(1, len(losses) + 1), losses, linewidth=0.8)
-    axes.set(xlabel="step", ylabel="loss (nats a code)")
+    axes.set(xlabel="step", ylabel="loss")
     figure.savefig(path)

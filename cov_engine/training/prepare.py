@@ -9,12 +9,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
-from ..chain_maker import ChainMaker, Pair, check_chain_settings, needs_diffusion
+from ..chain_maker import ChainMaker, Pair
 from ..checks import check_int
+from ..diffusion.settings import ChainSettings
 from ..reading import read_ahead
 from ..tasks import get_task
 from ..tasks.datasets import Dataset, Item
-from ..tuned import ChainSettings
 from .shards import Manifest, ShardWriter, describe_tokenizer
 
 SHARD_PIXELS = 16 * 512 * 512  # Of the sources in a shard: the work that a kill can cost.
@@ -32,9 +32,8 @@ def prepare(
     maker: ChainMaker, task: str, dataset: Dataset, out: Path, settings: ChainSettings, crops: int = 1
 ) -> Prepared:
     """Add every item that `out` lacks. Each gives `crops` chains: the whole picture, then random parts of it."""
-    check_chain_settings(settings)
     drawer, crops, tokenizer = get_task(task), check_int("crops", crops, 1, 1000), maker.tokenizer
-    diffusion = maker.interpolator.networks if needs_diffusion(settings) else None
+    diffusion = maker.interpolator.networks if settings.needs_diffusion else None
     size = max(tokenizer.preprocess.size, diffusion.preprocess.size if diffusion else (0, 0))
     denoiser = diffusion.fingerprint if diffusion else None
     manifest = Manifest(

@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..diffusion.settings import ChainSettings
 from ..files import read_versioned, remove_partials, replacing, write_versioned
 from ..lvm.tokenizer import Tokenizer
-from ..tuned import ChainSettings
 from ..weights import map_tensors
 
 MANIFEST = "shards.json"

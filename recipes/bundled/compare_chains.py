@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from cov_engine.chain_maker import ChainMaker
+from cov_engine.diffusion.settings import ChainSettings
 from cov_engine.parts import Parts
 from cov_engine.training.prepare import prepare
-from cov_engine.tuned import TASK_FILE, ChainSettings
+from cov_engine.tuned import TASK_FILE
 
 from .sources import scenes
 from .stages import DDIM_STEPS, command

@@ -19,14 +19,14 @@ import torch
 from safetensors.torch import save_file
 
 from cov_engine import Decoder
-from cov_engine.devices import PRECISIONS
+from cov_engine.devices import DTYPES
 from cov_engine.lvm.checkpoint import RandomWeights
 from cov_engine.lvm.config import SHAPES
 
 
 def write_checkpoint(args):
     config = SHAPES[args.shape]
-    weights, dtype = RandomWeights(config, torch.device("cpu"), 0), PRECISIONS[args.precision]
+    weights, dtype = RandomWeights(config, torch.device("cpu"), 0), DTYPES[args.precision]
     save_file({name: weights.read([name])[0].to(dtype) for name in config.shapes()}, args.folder / "model.safetensors")
     settings = {
         "model_type": "llama",
@@ -84,7 +84,7 @@ def main():
     roles = {"write": write_checkpoint, "ours": ours, "transformers": transformers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="lvm-300m", choices=SHAPES)
-    parser.add_argument("--precision", default="fp16", choices=PRECISIONS)
+    parser.add_argument("--precision", default="fp16", choices=DTYPES)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--prompt", type=int, default=768)
     parser.add_argument("--new", type=int, default=256)
@@ -110,7 +110,7 @@ def main():
             for cache in ("dynamic", "static")
         }
 
-    config, size = SHAPES[args.shape], PRECISIONS[args.precision].itemsize
+    config, size = SHAPES[args.shape], DTYPES[args.precision].itemsize
     cache = 2 * config.layers * config.key_heads * config.head_size * (args.prompt + args.new)
     needed = (sum(torch.Size(shape).numel() for shape in config.shapes().values()) + cache) * size / 1e6
     mine = results["cov_engine"]

@@ -9,7 +9,7 @@ from functools import cached_property
 from PIL import Image
 from torch import Tensor
 
-from .devices import Device, pick_device
+from .devices import Device, Precision, pick_device
 from .diffusion.chain import Chain
 from .diffusion.interpolator import Interpolator, blend_in_rgb
 from .diffusion.settings import ChainSettings
@@ -28,7 +28,10 @@ class ChainMaker:
         self, parts: Parts, device: Device = None, backend: str = "auto", precision: str | None = None
     ) -> None:
         self._parts, self._device, self._backend = parts, pick_device(device), backend
-        self._precision = precision if self._device.type == "cuda" else None  # 16-bit convolutions crawl on most CPUs.
+        # Only the decoder is ever quantised, and 16-bit convolutions crawl on most CPUs.
+        self._precision = (
+            ("fp16" if Precision(precision).format else precision) if self._device.type == "cuda" else None
+        )
         family = family_of(Source(parts.decoder).json("config.json"))
         self.tokenizer = Tokenizer.from_pretrained(parts.tokenizer, family, self._device, backend)
         self._kept: OrderedDict[tuple[bytes, ChainSettings], Chain] = OrderedDict()

@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
+from cov_kernels.formats import BITS
 
 from .checks import check_choice
 
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+PRECISIONS = (*DTYPES, *BITS)
 
 Device = str | torch.device | None
 
@@ -30,7 +33,31 @@ def pick_device(device: Device) -> torch.device:
 
 
 def pick_dtype(precision: str | None) -> torch.dtype | None:
-    return None if precision is None else PRECISIONS[check_choice("precision", precision, PRECISIONS)]
+    return None if precision is None else DTYPES[check_choice("precision", precision, DTYPES)]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A decoder's number formats. None keeps the checkpoint's."""
+
+    weights: str | None = None
+    cache: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.weights is not None:
+            check_choice("precision", self.weights, PRECISIONS)
+        if self.cache is not None:
+            check_choice("cache_precision", self.cache, ("fp8",))
+
+    @property
+    def format(self) -> str | None:
+        return self.weights if self.weights in BITS else None
+
+    def dtype(self, stored: torch.dtype) -> torch.dtype:
+        """The type of all that is not quantised."""
+        if self.format and stored == torch.float32:
+            return torch.bfloat16
+        return DTYPES.get(self.weights or "", stored)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from .chain_maker import ChainMaker
 from .checks import check_choice
-from .devices import Device, pick_device, pick_dtype
+from .devices import Device, Precision, pick_device
 from .diffusion.chain import Chain
 from .diffusion.settings import ChainSettings
 from .files import PathLike
@@ -64,13 +64,14 @@ class Pipeline:
         device: Device = None,
         backend: str = "auto",
         precision: str | None = None,
+        cache_precision: str | None = None,
     ) -> "Pipeline":
         """With no `model`, the bundled one.
 
         `lora` is an adapter's folder, a list of them, or a dict of them by task name. A single one is also the task
         of calls that name none. `diffusion` is opened when a chain is first built.
         """
-        ops, dtype = load_operators(backend, pick_device(device)), pick_dtype(precision)
+        ops, formats = load_operators(backend, pick_device(device)), Precision(precision, cache_precision)
         parts = Parts.find(model, tokenizer, diffusion)
         checkpoint = Checkpoint(Source(parts.decoder))
         given = _open_tasks(lora, checkpoint)
@@ -88,7 +89,7 @@ class Pipeline:
         default = next(iter(given)) if len(given) == 1 else None
         if len(tasks) > len(given) or len(given) > 1:
             checkpoint.keep_in_memory()  # Calls will change adapters, and should not need the files for it.
-        decoder = Decoder(checkpoint, given[default][1] if default else None, ops, dtype, codes)
+        decoder = Decoder(checkpoint, given[default][1] if default else None, ops, formats, codes)
         return cls(decoder, chains, tasks, default)
 
     def __call__(self, query: ImageLike, task: str | None = None, **options: Unpack[Options]) -> Result:

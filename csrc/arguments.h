@@ -73,6 +73,8 @@ struct DdimStep {
   float sample_scale, prediction_scale;
   float* out;
   Index size;
+  const float* noise;  // Null for DDIM's own update.
+  float of_clean, of_sample, of_noise;
 };
 
 struct Embed {

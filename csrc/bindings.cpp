@@ -64,11 +64,13 @@ class Program {
     steps_.push_back(kernels_->slerp(a));
   }
 
-  void ddim_step(Array sample, Array prediction, float sample_scale, float prediction_scale, Array out) {
+  void ddim_step(Array sample, Array prediction, float sample_scale, float prediction_scale, Array out,
+                 std::optional<Array> noise, float of_clean, float of_sample, float of_noise) {
     const Index size = sample.size();
     steps_.push_back(
         kernels_->ddim_step({in<float>("sample", sample, {size}), in<float>("prediction", prediction, {size}),
-                             sample_scale, prediction_scale, inout<float>("out", out, {size}), size}));
+                             sample_scale, prediction_scale, inout<float>("out", out, {size}), size,
+                             noise ? in<float>("noise", *noise, {size}) : nullptr, of_clean, of_sample, of_noise}));
   }
 
   void embed(Array tokens, Array positions, WeightArrays table, Array out) {

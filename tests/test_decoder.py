@@ -8,12 +8,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cov_engine import Decoder
+from cov_engine.devices import DTYPES, Precision
 from cov_engine.lvm.checkpoint import Checkpoint
 from cov_engine.lvm.config import SHAPES
 from cov_engine.lvm.sampling import Sampling
 from cov_engine.source import Source
 
 from .helpers import greedy, llama, relative_error, require_hub
+
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 VARIANTS = {
     "lvm": {},
@@ -47,7 +50,7 @@ def test_logits_and_greedy_tokens_equal_transformers(tmp_path, variant, backend)
 
 def test_the_model_runs_on_every_backend_and_precision(saved, ops, dtype):
     model, tokens = saved[0], torch.randint(203, (2, 9))
-    decoder = Decoder(Checkpoint(Source(saved[1])), None, ops, dtype, None)
+    decoder = Decoder(Checkpoint(Source(saved[1])), None, ops, Precision(NAMES[dtype]), None)
     tolerance = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}[dtype]
     assert relative_error(decoder.logits(tokens), model(tokens).logits) < tolerance
     if dtype == torch.float32:

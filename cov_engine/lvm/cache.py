@@ -30,7 +30,7 @@ class KVCache:
         config, ops = model.config, model.ops
         self.pages, self.row_pages = pages, row_pages
         self._model = model
-        dtype = ops.cache_dtype(model.dtype)
+        dtype = model.cache_dtype
         self._layers = [ops.new_pages(pages, config.key_heads, config.head_size, dtype) for _ in model.layers]
         # In float32 and in this order, because the weights were trained with these roundings.
         exponents = torch.arange(0, config.head_size, 2, dtype=torch.float32) / config.head_size
@@ -39,8 +39,8 @@ class KVCache:
         # The tokens whose keys and values the first pages hold, for the next call to build on.
         self.held = torch.empty(0, dtype=torch.int32)
 
-    def sequences(self, tokens: Tensor, positions: Tensor, table: Tensor) -> Sequences:
-        return Sequences(tokens, positions, [Cache(*layer, table) for layer in self._layers], self._rotation)
+    def sequences(self, tokens: Tensor, positions: Tensor, table: Tensor, shared: Tensor | None = None) -> Sequences:
+        return Sequences(tokens, positions, [Cache(*layer, table, shared) for layer in self._layers], self._rotation)
 
     def prefill(self, tokens: Tensor, table: Tensor, shared: int) -> None:
         """Store the keys and values of `tokens` [batch, length], computing none that the cache has already."""

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..devices import PRECISIONS
+from ..devices import DTYPES
 from ..source import Source
 from ..weights import map_tensors, require_names, weight_files
 from .config import EMBEDDING, HEAD, Config
@@ -45,7 +45,7 @@ class Checkpoint:
         for name, shape in expected.items():
             if shapes[name] != shape:
                 raise ValueError(f"{name} in {source} has shape {shapes[name]}, where the other weights imply {shape}")
-            if dtypes[name] not in PRECISIONS.values():
+            if dtypes[name] not in DTYPES.values():
                 raise ValueError(f"{name} in {source} is {dtypes[name]}, not float32, float16 or bfloat16")
         stored = {dtypes[name] for name in expected if name.endswith("_proj.weight")}
         self.dtype = stored.pop() if len(stored) == 1 else torch.float32

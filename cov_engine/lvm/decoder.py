@@ -8,7 +8,7 @@ from cov_kernels import Operators, load_operators
 from torch import Tensor
 
 from ..checks import check_choice, check_int
-from ..devices import Device, pick_device, pick_dtype, running_on
+from ..devices import Device, Precision, pick_device, running_on
 from ..files import PathLike
 from ..source import Source
 from .checkpoint import Checkpoint, RandomWeights, Weights
@@ -32,17 +32,17 @@ class Decoder:
         weights: Weights,
         adapter: Adapter | None,
         ops: Operators,
-        dtype: torch.dtype | None,
+        precision: Precision,
         num_codes: int | None,
     ) -> None:
         self.config, self.device, self.backend = weights.config, ops.device, ops.name
-        self.dtype = dtype or weights.dtype
+        self.dtype = precision.dtype(weights.dtype)
         vocabulary = self.config.vocabulary
         self.num_codes = vocabulary if num_codes is None else min(vocabulary, check_int("num_codes", num_codes, 1))
         self._weights, self._adapter, self._merged = weights, adapter, True
         self._lock = threading.Lock()
         with running_on(self.device):
-            self._model = Llama(weights, adapter, ops, self.dtype)
+            self._model = Llama(weights, adapter, ops, precision)
         self._generator = Generator(self._model, self.num_codes)
 
     @classmethod
@@ -54,21 +54,28 @@ class Decoder:
         backend: str = "auto",
         precision: str | None = None,
         num_codes: int | None = 8192,
+        cache_precision: str | None = None,
     ) -> "Decoder":
         """Open a folder or hub name, merging the peft adapter `lora`. Ids from `num_codes` up are never drawn."""
-        ops, dtype = load_operators(backend, pick_device(device)), pick_dtype(precision)
+        ops, formats = load_operators(backend, pick_device(device)), Precision(precision, cache_precision)
         checkpoint = Checkpoint(Source(folder))
         adapter = None if lora is None else Adapter(Source(lora), checkpoint.config)
-        return cls(checkpoint, adapter, ops, dtype, num_codes)
+        return cls(checkpoint, adapter, ops, formats, num_codes)
 
     @classmethod
     def random(
-        cls, shape: str, device: Device = "cpu", backend: str = "auto", precision: str | None = None, seed: int = 0
+        cls,
+        shape: str,
+        device: Device = "cpu",
+        backend: str = "auto",
+        precision: str | None = None,
+        seed: int = 0,
+        cache_precision: str | None = None,
     ) -> "Decoder":
         """Random weights in the shape `lvm-300m`, `lvm-1b` or `lvm-7b`, for timing at `window=1`."""
         config = SHAPES[check_choice("shape", shape, SHAPES)]
         ops = load_operators(backend, pick_device(device))
-        return cls(RandomWeights(config, ops.device, seed), None, ops, pick_dtype(precision), 8192)
+        return cls(RandomWeights(config, ops.device, seed), None, ops, Precision(precision, cache_precision), 8192)
 
     def logits(self, tokens: Tensor) -> Tensor:
         """Ids [B, T] to float32 [B, T, vocabulary], on the decoder's device."""

@@ -36,7 +36,8 @@ class _Batch:
         self.tokens, self.table = zeros(cache.row_pages * PAGE), zeros(cache.row_pages)
         self.positions, self.ends = zeros(), zeros()
         self.seeds, self.settings = zeros(dtype=torch.int64), zeros(3, dtype=torch.float32)
-        self._sequences = cache.sequences(self.tokens, self.positions, self.table)
+        self.shared = zeros()[:1]
+        self._sequences = cache.sequences(self.tokens, self.positions, self.table, self.shared if size > 1 else None)
         self._model, self._num_codes = model, num_codes
         self.passes: dict[int, Callable[[int], None]] = {}
 
@@ -127,6 +128,7 @@ class Generator:
         guesses = last_frame.repeat(1, -(-count // last_frame.shape[1]))[:, :count]
         batch.tokens[:, : length + count] = torch.cat([prompt, guesses], 1)
         batch.table[:, : table.shape[1]] = table
+        batch.shared.fill_(shared // PAGE)
         batch.positions.fill_(length - 1)
         batch.ends.fill_(length + count)
         batch.seeds.fill_(sampling.signed_seed())

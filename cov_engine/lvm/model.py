@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from cov_kernels import Cache, Operators, Weight
+from cov_kernels import Cache, Operators, Stream, Weight
 from torch import Tensor
 
+from ..devices import Precision
 from .checkpoint import Weights
 from .config import EMBEDDING, HEAD
 from .lora import Adapter
@@ -36,17 +37,19 @@ class Sequences:
 class Activations:
     """The buffers of a pass. Every layer uses the same ones."""
 
-    residual: Tensor
-    normed: Tensor
+    stream: Stream
     qkv: Tensor
     mixed: Tensor
     hidden: Tensor
-    update: Tensor
 
 
 class Llama:
-    def __init__(self, weights: Weights, adapter: Adapter | None, ops: Operators, dtype: torch.dtype) -> None:
-        self.config, self.ops, self.dtype = weights.config, ops, dtype
+    def __init__(self, weights: Weights, adapter: Adapter | None, ops: Operators, precision: Precision) -> None:
+        self.config, self.ops = weights.config, ops
+        self.dtype, self.format = precision.dtype(weights.dtype), precision.format
+        if self.format and self.format not in ops.formats:
+            raise ValueError(f"precision={self.format!r} does not run on the {ops.name} backend")
+        self.cache_dtype = ops.small_cache_dtype() if precision.cache else ops.cache_dtype(self.dtype)
         self._weights = weights
         self._names = set(self.config.shapes())
         self.merge(adapter)
@@ -64,10 +67,14 @@ class Llama:
         def norm(module: str) -> Tensor:
             return read(f"{module}.weight", dtype=torch.float32)[0].clone()
 
-        def pack(*modules: str, gated: bool = False) -> Weight:
+        def matrices(*modules: str) -> tuple[list[Tensor], Tensor | None]:
             biases = [f"{module}.bias" for module in modules if f"{module}.bias" in self._names]
             bias = torch.cat(read(*biases, dtype=torch.float32)) if biases else None
-            return self.ops.pack(read(*(f"{module}.weight" for module in modules)), bias, gated)
+            return read(*(f"{module}.weight" for module in modules)), bias
+
+        def pack(*modules: str, gated: bool = False) -> Weight:
+            # The two tables are never quantised: they are small, and the head's errors go straight into the logits.
+            return self.ops.pack(*matrices(*modules), gated, None if modules[0] in (EMBEDDING, HEAD) else self.format)
 
         self.layers: list[Layer] = []  # Frees the old layers first.
         self.embedding = pack(EMBEDDING)
@@ -75,10 +82,11 @@ class Llama:
         self.head = self.embedding if self.config.tied and not untied else pack(HEAD)
         self.norm = norm("model.norm")
         for layer in (f"model.layers.{index}" for index in range(self.config.layers)):
+            heads = (f"{layer}.self_attn.{part}_proj" for part in "qkv")
             self.layers.append(
                 Layer(
                     attention_norm=norm(f"{layer}.input_layernorm"),
-                    qkv=pack(*(f"{layer}.self_attn.{part}_proj" for part in "qkv")),
+                    qkv=self.ops.pack_heads(*matrices(*heads), self.config.head_size, self.format),
                     attention_out=pack(f"{layer}.self_attn.o_proj"),
                     mlp_norm=norm(f"{layer}.post_attention_layernorm"),
                     gate_up=pack(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj", gated=True),
@@ -89,33 +97,28 @@ class Llama:
     def activations(self, rows: int) -> Activations:
         config, dtype = self.config, self.ops.activation_dtype(self.dtype)
 
-        def buffer(width: int, dtype: torch.dtype = dtype) -> Tensor:
+        def buffer(width: int) -> Tensor:
             return torch.empty(rows, width, dtype=dtype, device=self.ops.device)
 
         return Activations(
-            residual=buffer(config.hidden, torch.float32),
-            normed=buffer(config.hidden),
+            stream=self.ops.new_stream(rows, config.hidden, dtype, config.eps),
             qkv=buffer((config.heads + 2 * config.key_heads) * config.head_size),
             mixed=buffer(config.heads * config.head_size),
             hidden=buffer(config.mlp),
-            update=buffer(config.hidden),
         )
 
     def forward(self, ops: Operators, sequences: Sequences, x: Activations, logits: Tensor | None) -> None:
         """One pass. Without `logits` it only fills the cache, and stops at the last layer's keys and values."""
-        eps, positions = self.config.eps, sequences.positions
-        ops.embed(sequences.tokens, positions, self.embedding, x.residual)
-        for layer, cache in zip(self.layers, sequences.caches, strict=True):
-            ops.rms_norm(None if layer is self.layers[0] else x.update, x.residual, layer.attention_norm, eps, x.normed)
-            ops.linear(x.normed, layer.qkv, x.qkv)
-            ops.rope_cache(x.qkv, positions, sequences.rotation, cache)
+        positions, stream = sequences.positions, x.stream
+        first_norm, *next_norms = [*(layer.attention_norm for layer in self.layers), self.norm]
+        ops.start_stream(sequences.tokens, positions, self.embedding, first_norm, stream)
+        for layer, cache, next_norm in zip(self.layers, sequences.caches, next_norms, strict=True):
+            ops.project_heads(stream, layer.qkv, positions, sequences.rotation, cache, x.qkv)
             if logits is None and layer is self.layers[-1]:
                 return
             ops.attention(x.qkv, positions, cache, x.mixed)
-            ops.linear(x.mixed, layer.attention_out, x.update)
-            ops.rms_norm(x.update, x.residual, layer.mlp_norm, eps, x.normed)
-            ops.linear(x.normed, layer.gate_up, x.hidden)
-            ops.linear(x.hidden, layer.down, x.update)
+            ops.project_back(x.mixed, layer.attention_out, layer.mlp_norm, stream)
+            ops.project(stream, layer.gate_up, x.hidden)
+            ops.project_back(x.hidden, layer.down, next_norm, stream)
         assert logits is not None
-        ops.rms_norm(x.update, x.residual, self.norm, eps, x.normed)
-        ops.linear(x.normed, self.head, logits)
+        ops.project(stream, self.head, logits)

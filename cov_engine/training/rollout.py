@@ -7,6 +7,7 @@ import torch
 from cov_kernels import load_operators
 from torch import Tensor
 
+from ..devices import Precision
 from ..lvm.config import Config
 from ..lvm.decoder import Decoder
 
@@ -41,6 +42,6 @@ def with_own_frames(model: Any, sentences: Tensor, drawn: int, num_codes: int) -
     True intermediates carry detail of the true answer. A model trained on them learns to amplify that detail, and
     then amplifies its own errors when it generates.
     """
-    decoder = Decoder(_LiveWeights(model), None, load_operators("auto", sentences.device), None, num_codes)
+    decoder = Decoder(_LiveWeights(model), None, load_operators("auto", sentences.device), Precision(), num_codes)
     prompt = sentences[:, :-drawn]
     return torch.cat([prompt, decoder.generate(prompt, drawn, window=1)], 1)

@@ -1,7 +1,7 @@
 """The engine's operators: a PyTorch reference, Triton kernels and C++ kernels under one set of signatures."""
 
 from .backends import BACKENDS, Availability, choose_backend, load_operators, survey
-from .layouts import PAGE, Cache, Weight
+from .layouts import PAGE, Cache, Norm, Posterior, Stream, Weight
 from .operators import Operators
 
 __all__ = [
@@ -9,7 +9,10 @@ __all__ = [
     "PAGE",
     "Availability",
     "Cache",
+    "Norm",
     "Operators",
+    "Posterior",
+    "Stream",
     "Weight",
     "choose_backend",
     "load_operators",

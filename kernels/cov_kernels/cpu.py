@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _cpu  # type: ignore[attr-defined]
-from .layouts import PAGE, Cache, Weight
+from .layouts import PAGE, Cache, Posterior, Weight
 from .operators import Operators, Replay
 
 HUGE_PAGE = 2 << 20
@@ -61,13 +61,19 @@ class CpuOperators(Operators):
     """Float32 activations over float32, float16 or bfloat16 weights. Uses `torch.get_num_threads()` threads."""
 
     name = "cpu"
+    formats: tuple[str, ...] = ()
 
     def __init__(self, instruction_set: str | None = None, recording: Any = None) -> None:
         super().__init__(torch.device("cpu"))
         self.instruction_set = instruction_set or _cpu.instruction_sets()[0]
         self._recording = recording
 
-    def pack(self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False) -> Weight:
+    def small_cache_dtype(self) -> torch.dtype:
+        raise ValueError("cache_precision='fp8' needs the triton or the torch backend")
+
+    def pack(
+        self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False, format: str | None = None
+    ) -> Weight:
         if bias is not None:
             bias = _groups(bias.float().view(1 + gated, -1, 1).unbind(), gated).flatten()
         return Weight(_groups(matrices, gated), bias, sum(map(len, matrices)) // (1 + gated), gated)
@@ -97,8 +103,16 @@ class CpuOperators(Operators):
     def attention(self, qkv: Tensor, positions: Tensor, cache: Cache, out: Tensor) -> None:
         self._call("attention", qkv, positions, cache, out)
 
-    def ddim_step(self, sample: Tensor, prediction: Tensor, scales: tuple[float, float], out: Tensor) -> None:
-        self._call("ddim_step", sample.view(-1), prediction.float().view(-1), *scales, out.view(-1))
+    def ddim_step(
+        self,
+        sample: Tensor,
+        prediction: Tensor,
+        scales: tuple[float, float],
+        out: Tensor,
+        posterior: Posterior | None = None,
+    ) -> None:
+        mixing = (posterior.noise.view(-1), *posterior.scales) if posterior else (None, 0, 0, 0)
+        self._call("ddim_step", sample.view(-1), prediction.float().view(-1), *scales, out.view(-1), *mixing)
 
     def embed(self, tokens: Tensor, positions: Tensor, table: Weight, out: Tensor) -> None:
         self._call("embed", tokens, positions, table, out)

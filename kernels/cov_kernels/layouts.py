@@ -16,6 +16,8 @@ class Weight:
     bias: Tensor | None
     outputs: int
     gated: bool = False  # It holds `outputs` gate rows and as many up rows, for SwiGLU.
+    format: str | None = None  # int8, fp8 or int4. Then `data` holds codes.
+    scales: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,35 @@ class Cache:
     keys: Tensor
     values: Tensor
     table: Tensor
+    shared: Tensor | None = None  # int32 [1]: this many leading pages are full, and the same for every sequence.
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The float32 residual rows of a pass, and their RMSNorm in whatever form the backend's projections read."""
+
+    residual: Tensor
+    normed: Tensor
+    scratch: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A GroupNorm's or LayerNorm's parameters."""
+
+    weight: Tensor
+    bias: Tensor
+    eps: float
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """What turns a DDIM update into DDPM's: the scales of the clean estimate, of the sample and of `noise`."""
+
+    scales: tuple[float, float, float]
+    noise: Tensor
 
 
 def row_positions(positions: Tensor, rows: int) -> Tensor:

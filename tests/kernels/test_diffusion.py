@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from cov_kernels import Posterior
 from scipy.spatial import geometric_slerp
 
 from ..helpers import relative_error
@@ -44,3 +45,12 @@ def test_ddim_step_in_place(ops, dtype, shape):
     latents = sample.to(ops.device, copy=True)
     ops.ddim_step(latents, prediction.to(ops.device), (1.03, -0.21), latents)
     assert relative_error(latents, 1.03 * sample.double() - 0.21 * prediction.double()) < 2e-7
+
+
+def test_ddim_step_with_a_posterior_clips_the_estimate_and_adds_noise(ops):
+    sample, prediction, noise = torch.randn(3, 7, 300)
+    sample[0, 0] = torch.nan
+    out, posterior = poisoned(ops, 7, 300), Posterior((0.3, 0.6, 0.5), noise.to(ops.device))
+    ops.ddim_step(sample.to(ops.device), prediction.to(ops.device), (1.7, -1.4), out, posterior)
+    expected = 0.3 * (1.7 * sample.double() - 1.4 * prediction).clamp(-1, 1) + 0.6 * sample.double() + 0.5 * noise
+    torch.testing.assert_close(out.cpu().double(), expected, rtol=0, atol=1e-6, equal_nan=True)

@@ -1,12 +1,16 @@
 import torch
 from torch import Tensor
 
+from ..formats import dequantise
 from ..layouts import Weight, widen
 
 
 def linear(x: Tensor, weight: Weight, out: Tensor) -> None:
     """out = x @ weight.T + bias; for a gated weight, SiLU of its gate half times its up half."""
-    y = widen(x @ weight.data.to(x.dtype).T)
+    matrix = weight.data
+    if weight.format and weight.scales is not None:
+        matrix = dequantise(matrix, weight.scales, weight.format)[:, : x.shape[1]]
+    y = widen(x @ matrix.to(x.dtype).T)
     if weight.bias is not None:
         y += weight.bias
     if weight.gated:

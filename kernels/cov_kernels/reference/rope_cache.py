@@ -17,5 +17,7 @@ def rope_cache(qkv: Tensor, positions: Tensor, rotation: Tensor, cache: Cache) -
     heads[:, :-key_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
 
     pages, slots = cache.table.gather(1, places // PAGE).flatten(), places.flatten() % PAGE
-    cache.keys[pages, :, slots] = heads[:, -2 * key_heads : -key_heads].to(cache.keys.dtype)
-    cache.values[pages, :, slots] = heads[:, -key_heads:].to(cache.values.dtype)
+    new = heads[:, -2 * key_heads :]
+    if cache.keys.itemsize == 1:
+        new = new.clamp(-(largest := torch.finfo(cache.keys.dtype).max), largest)
+    cache.keys[pages, :, slots], cache.values[pages, :, slots] = new.to(cache.keys.dtype).chunk(2, dim=1)

@@ -6,7 +6,7 @@ import torch
 
 
 class Graph:
-    """Runs `launch` directly the first time, since kernels cannot be compiled during a capture, and replays it after."""
+    """Runs `launch` directly the first time, since no kernel can be compiled during a capture; then replays it."""
 
     def __init__(self, launch: Callable[[], object]) -> None:
         self._launch = launch  # Also keeps alive the tensors whose addresses the graph holds.

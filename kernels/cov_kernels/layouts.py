@@ -19,6 +19,10 @@ class Weight:
     format: str | None = None  # int8, fp8 or int4. Then `data` holds codes.
     scales: Tensor | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.data, self.bias, self.scales) if part is not None)
+
 
 @dataclass(frozen=True)
 class Cache:

@@ -7,18 +7,18 @@ import json
 
 import torch
 import triton
-from cov_kernels import Cache, Weight, gpu
+from cov_kernels import Cache, Norm, Posterior
+from cov_kernels.gpu import Card, TritonOperators
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, mangle_type
 
-TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32", torch.int64: "i64"}
+A100, H20 = Card(80, 108, 163 << 10), Card(90, 78, 227 << 10)
 
 
-def compile_launch(kernel, *args, grid, warmup, **options):
-    values = dict(zip(kernel.arg_names, args, strict=False)) | {
-        n: options.pop(n) for n in kernel.arg_names[len(args) :]
-    }
+def compile_launch(card, kernel, *args, grid, warmup, **options):
+    values = dict(zip(kernel.arg_names, args, strict=False))
+    values |= {name: options.pop(name) for name in kernel.arg_names[len(args) :]}
     signature, constants, hints = {}, {}, {}
     for index, parameter in enumerate(kernel.params):
         name, value = parameter.name, values[parameter.name]
@@ -26,47 +26,64 @@ def compile_launch(kernel, *args, grid, warmup, **options):
         if parameter.is_constexpr or value is None or (special and value == 1):
             signature[name], constants[name] = "constexpr", value
             continue
-        signature[name] = (
-            f"*{TYPES[value.dtype]}" if torch.is_tensor(value) else {int: "i32", float: "fp32"}[type(value)]
-        )
+        signature[name] = mangle_type(value) if torch.is_tensor(value) else {int: "i32", float: "fp32"}[type(value)]
         if torch.is_tensor(value) or (special and value % 16 == 0):
             hints[(index,)] = [["tt.divisibility", 16]]
-    for capability in (80, 90):
-        compiled = triton.compile(
-            ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32), options
-        )
-        print(json.dumps({"kernel": kernel.__name__, "sm": capability, "shared": compiled.metadata.shared}))
+    source, target = ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", card.capability, 32)
+    compiled = triton.compile(source, target, options)
+    spare = card.shared_memory - compiled.metadata.shared
+    print(json.dumps({"kernel": kernel.__name__, "sm": card.capability, "spare_shared_memory": spare}))
+    return compiled
 
 
 def tensor(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def decoder_pass(dtype, rows, hidden, mlp, heads, key_heads):
+def decoder_pass(ops, dtype, format, rows, hidden=4096, mlp=11008, heads=32, key_heads=32, small_cache=False):
     size, positions, tokens = hidden // heads, tensor(1, dtype=torch.int32), tensor(1, 2048, dtype=torch.int32)
     x, qkv = tensor(rows, hidden, dtype=dtype), tensor(rows, (heads + 2 * key_heads) * size, dtype=dtype)
-    pages = tensor(32, key_heads, 64, size, dtype=dtype)
-    cache = Cache(pages, pages, tensor(1, 32, dtype=torch.int32))
-    table = Weight(tensor(8292, hidden, dtype=dtype), tensor(8292), 8292)
-    gpu.embed(tokens, positions, table, tensor(rows, hidden))
-    gpu.rms_norm(x if rows > 1 else None, tensor(rows, hidden), tensor(hidden), 1e-6, x)
-    gpu.rope_cache(qkv, positions, tensor(2048, size), cache)
-    gpu.attention(qkv, positions, cache, x)
-    gpu.linear(x, Weight(tensor(2 * mlp, hidden, dtype=dtype), None, mlp, True), tensor(rows, mlp, dtype=dtype))
-    gpu.linear(x, table, tensor(rows, 8292))
+    pages = tensor(32, key_heads, 64, size, dtype=ops.small_cache_dtype() if small_cache else dtype)
+    cache, stream = Cache(pages, pages, tensor(1, 32, dtype=torch.int32)), ops.new_stream(rows, hidden, dtype, 1e-6)
+
+    def weight(outputs, gated=False, format=format):
+        return ops.pack([tensor(outputs, hidden, dtype=dtype)], None, gated, format)
+
+    ops.start_stream(tokens, positions, weight(8292, format=None), tensor(hidden), stream)
+    ops.project_heads(stream, weight(qkv.shape[1]), positions, tensor(2048, size), cache, qkv)
+    ops.attention(qkv, positions, cache, x)
+    ops.project_back(x, weight(hidden), tensor(hidden), stream)
+    ops.project(stream, weight(2 * mlp, gated=True), tensor(rows, mlp, dtype=dtype))
+
+
+def the_rest(ops):
+    codes, positions = tensor(8, dtype=torch.int32), tensor(1, dtype=torch.int32)
+    ops.sample(tensor(8, 8292), 8192, positions, tensor(1, dtype=torch.int64), tensor(1, 3), codes)
+    ops.accept(codes, tensor(1, 2048, dtype=torch.int32), positions, positions, 256)
+    ops.nearest_code(tensor(8, 64), ops.pack_codebook(tensor(8192, 64)), codes)
+    ops.slerp(tensor(1, 16384), tensor(1, 16384), tensor(2), tensor(1, 2, 16384))
+    ops.ddim_step(tensor(16384), tensor(16384), (1.0, 0.1), tensor(16384), Posterior((1, 1, 1), tensor(16384)))
+    x, vector = tensor(2, 4096, 320, dtype=torch.float16), tensor(320, dtype=torch.float16)
+    ops.group_norm(x, vector, Norm(vector, vector, 1e-5, 32), True, x)
+    ops.layer_norm(x, x, Norm(vector, vector, 1e-5), x)
+    ops.geglu(x, tensor(2, 4096, 160, dtype=torch.float16))
+    ops.add_bias(x, x, vector)
+
+
+def operators(card):
+    JITFunction.run = lambda kernel, *args, **options: compile_launch(card, kernel, *args, **options)
+    return TritonOperators(torch.device("meta"), card)
 
 
 def main():
-    JITFunction.run = compile_launch
-    decoder_pass(torch.bfloat16, 1, 4096, 11008, 32, 32)
-    decoder_pass(torch.float16, 64, 4096, 11008, 32, 32)
-    decoder_pass(torch.float32, 16, 192, 512, 4, 2)
-    codes, positions = tensor(8, dtype=torch.int32), tensor(1, dtype=torch.int32)
-    gpu.sample(tensor(8, 8292), 8192, positions, tensor(1, dtype=torch.int64), tensor(1, 3), codes)
-    gpu.accept(codes, tensor(1, 2048, dtype=torch.int32), positions, positions, 256)
-    gpu.nearest_code(tensor(8, 64), Weight(tensor(8192, 64), tensor(8192), 8192), codes)
-    gpu.slerp(tensor(1, 16384), tensor(1, 16384), tensor(2), tensor(1, 2, 16384))
-    gpu.ddim_step(tensor(16384), tensor(16384, dtype=torch.float16), (1.0, 0.1), tensor(16384))
+    for ops in map(operators, (A100, H20)):
+        decoder_pass(ops, torch.bfloat16, None, 1)
+        decoder_pass(ops, torch.bfloat16, None, 768)
+        decoder_pass(ops, torch.float16, "fp8", 64, small_cache=True)
+        decoder_pass(ops, torch.bfloat16, "int8", 768)
+        decoder_pass(ops, torch.bfloat16, "int4", 8)
+        decoder_pass(ops, torch.float32, None, 16, 192, 512, 4, 2)
+        the_rest(ops)
 
 
 if __name__ == "__main__":

@@ -70,3 +70,23 @@ def test_the_native_cache_rounds_to_float16_as_torch_does(instruction_set):
     rows = values.view(PAGE, -1)
     ops.rope_cache(rows.repeat(1, 3), ints(ops, [0]), torch.ones_like(rows), cache)
     torch.testing.assert_close(cache.values[0, 0], rows.half(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("starts", "width", "heads"), [([128, 300, 191], 1, 2), ([2100, 130], 11, 6)])
+@pytest.mark.parametrize("small", [False, True], ids=["as stored", "8-bit cache"])
+def test_attention_over_shared_pages_equals_float64(ops, dtype, starts, width, heads, small):
+    if small and ops.name == "cpu":
+        pytest.skip("the cpu backend has no 8-bit cache")
+    kind, stored = ops.activation_dtype(dtype), ops.small_cache_dtype() if small else ops.cache_dtype(dtype)
+    table = torch.randperm(len(starts) * (max(starts) // PAGE + 2)).view(len(starts), -1)
+    table[:, :2] = table[0, :2]
+    keys, values = (part.copy_(torch.randn(part.shape)) for part in ops.new_pages(table.numel(), 2, 32, stored))
+    qkv = torch.randn(len(starts) * width, (heads + 4) * 32).to(kind)
+    out, cache = poisoned(ops, len(qkv), heads * 32, dtype=kind), Cache(keys, values, ints(ops, table), ints(ops, [2]))
+    ops.attention(qkv.to(ops.device), ints(ops, starts), cache, out)
+
+    q = qkv.double().view(len(starts), width, -1, 32)[:, :, :heads].transpose(1, 2)
+    k, v = (part.float().cpu().double()[table].transpose(1, 2).flatten(2, 3) for part in (keys, values))
+    visible = torch.arange(k.shape[2]) <= (torch.tensor(starts)[:, None] + torch.arange(width))[:, None, :, None]
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    assert relative_error(out, expected.transpose(1, 2).reshape(out.shape)) < TOLERANCE[kind]

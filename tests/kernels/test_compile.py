@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
-
 
 def test_every_kernel_compiles_for_ampere_and_hopper_within_their_shared_memory():
     pytest.importorskip("triton")
@@ -21,4 +19,4 @@ def test_every_kernel_compiles_for_ampere_and_hopper_within_their_shared_memory(
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
     source = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
     assert {each["kernel"] for each in compiled} == set(re.findall(r"def (\w+_kernel)\(", source))
-    assert [each for each in compiled if each["shared"] > SHARED_MEMORY[each["sm"]]] == []
+    assert [each for each in compiled if each["spare_shared_memory"] < 0] == []

@@ -4,8 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ..conftest import instruction_sets, operators
-from ..helpers import relative_error
-from .buffers import TOLERANCE, ints, poisoned
+from .buffers import TOLERANCE, poisoned
 
 
 def check_linear(ops, dtype, rows, inputs, outputs, gated, biased):
@@ -22,7 +21,7 @@ def check_linear(ops, dtype, rows, inputs, outputs, gated, biased):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 256, 128), (7, 133, 75), (64, 48, 33), (301, 20, 17)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1024, 128), (7, 645, 75), (64, 48, 33), (301, 20, 17)])
 def test_linear_equals_float64(ops, dtype, rows, inputs, outputs, gated):
     check_linear(ops, dtype, rows, inputs, outputs, gated, biased=rows % 2)
 
@@ -55,26 +54,6 @@ def test_every_16_bit_weight_is_read_exactly(instruction_set, kind):
     out = torch.empty(1, len(values))
     ops.linear(torch.ones(1, 1), ops.pack([values[:, None]]), out)
     torch.testing.assert_close(out[0], values.float(), rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.mark.parametrize(("rows", "size"), [(1, 1024), (5, 75), (64, 8)])
-@pytest.mark.parametrize("updated", [False, True])
-def test_rms_norm_equals_float64(ops, dtype, rows, size, updated):
-    kind = ops.activation_dtype(dtype)
-    before, update, scale = torch.randn(rows, size), torch.randn(rows, size).to(kind), torch.randn(size)
-    total = before.double() + update.double() * updated
-    residual, out = before.to(ops.device, copy=True), poisoned(ops, rows, size, dtype=kind)
-    ops.rms_norm(update.to(ops.device) if updated else None, residual, scale.to(ops.device), 0.1, out)
-    assert relative_error(residual, total) < 1e-7
-    assert relative_error(out, torch.nn.functional.rms_norm(total, [size], scale.double(), 0.1)) < TOLERANCE[kind]
-
-
-def test_embed_reads_each_sequence_from_its_own_position(ops, dtype):
-    table, tokens = torch.randn(70, 24).to(dtype), torch.randint(70, (2, 9))
-    tokens[1, 6] = -1
-    out = poisoned(ops, 6, 24)
-    ops.embed(ints(ops, tokens), ints(ops, [0, 6]), ops.pack([table]), out)
-    assert torch.equal(out.cpu(), table[torch.cat([tokens[0, :3], tokens[1, 6:]]).clamp(min=0)].float())
 
 
 @pytest.mark.parametrize(("rows", "codes", "size"), [(256, 1024, 64), (19, 77, 3), (1, 4096, 8)])

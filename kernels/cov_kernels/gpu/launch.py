@@ -1,6 +1,5 @@
 """What the launchers share."""
 
-import torch
 import triton
 from torch import Tensor
 
@@ -14,8 +13,3 @@ def require_contiguous(**tensors: Tensor | None) -> None:
 def dot_block(size: int) -> int:
     """The smallest side that holds `size` and that `tl.dot` takes."""
     return max(16, triton.next_power_of_2(size))
-
-
-def multiprocessors(device: torch.device) -> int:
-    # The interpreter gets a small card, so that it takes the same branches.
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8

@@ -1,4 +1,4 @@
-"""Networks replayed as CUDA graphs: at a batch of one or two, launching their kernels takes longer than running them."""
+"""Networks replayed as CUDA graphs: at a small batch, launching their kernels takes longer than running them."""
 
 import threading
 from collections import OrderedDict

@@ -123,7 +123,7 @@ class Pipeline:
     def _request(self, task: str | None, options: Options) -> tuple[Adapter | None, Request]:
         task = self.default_task if task is None else check_choice("task", task, self.tasks)
         settings, adapter = (TaskSettings(""), None) if task is None else self._tasks[task]
-        request = Request.check(settings, options, self.decoder.config.max_positions)
+        request = Request.check(settings, options, self.decoder)
         if task is None and options.get("examples") is None:
             raise ValueError(
                 f"give examples=[(source, target)], or one of the tasks: {', '.join(self.tasks) or '(none)'}"

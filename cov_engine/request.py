@@ -13,14 +13,14 @@ from .diffusion.chain import Chain
 from .diffusion.interpolator import check_pair
 from .diffusion.settings import ChainSettings
 from .images import ImageLike, load_image
-from .lvm.decoder import check_window
+from .lvm.decoder import Decoder, check_window
 from .lvm.sampling import Sampling
 from .prompt import check_fit
 from .tuned import TaskSettings
 
 Example = Chain | tuple[ImageLike, ImageLike]
 
-BATCH_SIZE = 8
+BATCH_SIZE = {"cpu": 8, "cuda": 64}  # The decoder takes fewer at once if they do not fit in memory.
 SAMPLING = ("temperature", "top_k", "top_p", "seed")
 
 
@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
     top_p: float | None
     seed: int | None
     window: int | None  # Tokens checked in one pass, 1 to 64; None adapts. It changes the speed, not the answer.
-    batch_size: int  # Queries decoded together.
+    batch_size: int | None  # The most queries decoded together: 8 on a CPU and 64 on a GPU.
     progress: bool  # Progress bars on a terminal.
 
 
@@ -48,7 +48,7 @@ class Request:
     progress: bool
 
     @classmethod
-    def check(cls, task: TaskSettings, options: Options, max_positions: int) -> "Request":
+    def check(cls, task: TaskSettings, options: Options, decoder: Decoder) -> "Request":
         if unknown := sorted(set(options) - set(Options.__annotations__)):
             raise TypeError(f"{unknown[0]} is not one of the options: {', '.join(Options.__annotations__)}")
         given = options.get("examples")
@@ -61,19 +61,20 @@ class Request:
         tuned = [task.chains.num_intermediates] if task.chains else []
         wanted = options.get("num_intermediates")
         count = check_int("num_intermediates", [*lengths, *tuned, 2][0] if wanted is None else wanted, 0)
-        check_fit(len(examples if stored is None else stored), count, max_positions)
+        check_fit(len(examples if stored is None else stored), count, decoder.config.max_positions)
         if set(lengths) - {count}:
             raise ValueError(f"the example chains have {lengths} intermediates, and all must have {count}")
         if set(tuned) - {count}:
             raise ValueError(f"the task {task.name!r} was tuned to draw {tuned[0]} intermediates, not {count}")
 
+        batch_size = options.get("batch_size")
         chosen: dict = {name: value for name, value in options.items() if name in SAMPLING and value is not None}
         return cls(
             [_read(example) for example in examples] if stored is None else stored,
             task.chains or ChainSettings(count),
             dataclasses.replace(task.sampling, **chosen),
             check_window(options.get("window")),
-            check_int("batch_size", options.get("batch_size", BATCH_SIZE), 1),
+            BATCH_SIZE[decoder.device.type] if batch_size is None else check_int("batch_size", batch_size, 1),
             options.get("progress", False),
         )
 

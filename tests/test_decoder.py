@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from cov_kernels.formats import quantise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -14,6 +15,7 @@ from cov_engine.lvm.config import SHAPES
 from cov_engine.lvm.sampling import Sampling
 from cov_engine.source import Source
 
+from .conftest import operators
 from .helpers import greedy, llama, relative_error, require_hub
 
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -219,3 +221,32 @@ def test_truncated_files_and_pickled_code_are_refused(tmp_path):
 
 def test_the_7b_shape_has_the_published_number_of_parameters():
     assert sum(torch.Size(shape).numel() for shape in SHAPES["lvm-7b"].shapes().values()) == 6_544_199_680
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("format", ["int8", "fp8", "int4"])
+def test_a_quantised_model_equals_transformers_on_the_rounded_weights(tmp_path, backend, format):
+    model, tokens = llama(attention_bias=True, intermediate_size=136).half(), torch.randint(203, (1, 9))
+    model.save_pretrained(tmp_path)
+    decoder = Decoder(Checkpoint(Source(tmp_path)), None, operators(backend), Precision(format), None)
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj.weight"):
+            codes, scales = quantise(weight.to(decoder.device), format)
+            weight.data = (codes.float() * scales[..., None]).flatten(1)[:, : weight.shape[1]].cpu()
+    assert relative_error(decoder.logits(tokens), model.float()(tokens).logits) < 1e-2
+
+
+def test_an_8_bit_cache_is_close_and_not_the_same(saved):
+    tokens = torch.randint(203, (1, 70))
+    decoder = Decoder.from_pretrained(saved[1], backend="torch", cache_precision="fp8")
+    assert 1e-3 < relative_error(decoder.logits(tokens), saved[0](tokens).logits) < 0.2
+    with pytest.raises(ValueError, match="cache_precision='fp8' needs"):
+        Decoder.from_pretrained(saved[1], backend="cpu", cache_precision="fp8")
+
+
+def test_a_batch_that_does_not_fit_is_taken_in_parts_with_the_same_answers(saved, monkeypatch):
+    decoder, prompt = Decoder.from_pretrained(saved[1]), torch.randint(203, (7, 20))
+    monkeypatch.setattr("cov_engine.lvm.generation.free_bytes", lambda _: 900_000)
+    drawn = decoder.run(prompt, 5, Sampling(), 1)
+    assert drawn.passes == 3 * 5
+    assert torch.equal(drawn.tokens, greedy(saved[0], prompt, 5))

@@ -12,6 +12,10 @@ from ..tasks import TASKS
 if TYPE_CHECKING:
     from ..pipeline import Pipeline
 
+PRECISION_HELP = (
+    "fp32, fp16, bf16, or for the decoder int8, fp8 or int4 (default: the decoder as stored, diffusion in fp32)"
+)
+
 
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("--model", help="the decoder's folder or hub name (default: the bundled model)")
@@ -24,10 +28,15 @@ def add_diffusion(parser: ArgumentParser) -> None:
     )
 
 
-def add_hardware(parser: ArgumentParser) -> None:
+def add_hardware(parser: ArgumentParser, precision: bool = True) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     parser.add_argument("--backend", default="auto", help="auto, triton, cpu or torch (default: auto)")
-    parser.add_argument("--precision", help="fp32, fp16 or bf16 (default: the decoder as stored, diffusion in fp32)")
+    if precision:
+        parser.add_argument("--precision", help=PRECISION_HELP)
+
+
+def add_cache_precision(parser: ArgumentParser) -> None:
+    parser.add_argument("--cache-precision", choices=["fp8"], help="halve the KV cache, on a GPU")
 
 
 def add_chain(parser: ArgumentParser) -> None:
@@ -55,6 +64,7 @@ def add_pipeline(parser: ArgumentParser) -> None:
     parser.add_argument("--lora", help="a tuned adapter's folder or hub name")
     add_diffusion(parser)
     add_hardware(parser)
+    add_cache_precision(parser)
     parser.add_argument(
         "--example",
         nargs=2,
@@ -71,14 +81,21 @@ def add_pipeline(parser: ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--window", type=int, help="tokens checked in one pass, 1 to 64 (default: adapts)")
-    parser.add_argument("--batch-size", type=int, default=8, help="pictures decoded together (default: 8)")
+    parser.add_argument("--batch-size", type=int, help="the most pictures decoded together (default: 8; on a GPU 64)")
 
 
 def open_pipeline(args: Namespace) -> "Pipeline":
     from ..pipeline import Pipeline
 
     return Pipeline.from_pretrained(
-        args.model, args.tokenizer, args.lora, args.diffusion, args.device, args.backend, args.precision
+        args.model,
+        args.tokenizer,
+        args.lora,
+        args.diffusion,
+        args.device,
+        args.backend,
+        args.precision,
+        args.cache_precision,
     )
 
 

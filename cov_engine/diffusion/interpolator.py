@@ -16,6 +16,7 @@ from ..files import PathLike
 from ..images import ImageLike, load_image
 from ..preprocess import Preprocess, require_finite
 from ..source import Source
+from ..spans import span
 from .chain import Chain
 from .loading import load_networks, load_schedule
 from .networks import Networks
@@ -49,7 +50,7 @@ class Interpolator:
         """Open Stable Diffusion 1 or 2, a VQ latent model or a pixel-space model. It computes in fp32 by default."""
         ops, source = load_operators(backend, pick_device(device)), Source(folder)
         dtype, schedule = pick_dtype(precision) or torch.float32, load_schedule(source)
-        return cls(load_networks(source, ops, dtype), schedule, ops)
+        return cls(load_networks(source, ops, dtype, schedule.timesteps), schedule, ops)
 
     def __call__(
         self,
@@ -91,14 +92,17 @@ class Interpolator:
         total = len(sources) * (2 + count) * num_inference_steps
         bar = tqdm(desc="diffusion", total=total, unit="step", disable=None if progress else True, leave=False)
         with running_on(self.device), bar:
-            pixels = (preprocess.to_tensor(ends[at : at + coded]) for at in range(0, len(ends), coded))
-            clean = torch.cat([self.networks.encode(part.to(self.device)) for part in pixels])
-            noise = torch.cat([self.walk(part, inversion, bar) for part in clean.split(rows)])
-            between = self.interpolate(noise[0::2], noise[1::2], count, method).flatten(0, 1)
-            denoised = torch.cat([self.walk(part, denoising, bar) for part in between.split(rows)])
-            frames = [
-                frame for part in denoised.split(coded) for frame in preprocess.to_images(self.networks.decode(part))
-            ]
+            with span("encode", self.device):
+                pixels = (preprocess.to_tensor(ends[at : at + coded]) for at in range(0, len(ends), coded))
+                clean = torch.cat([self.networks.encode(part.to(self.device)) for part in pixels])
+            with span("invert", self.device):
+                noise = torch.cat([self.walk(part, inversion, bar) for part in clean.split(rows)])
+            with span("denoise", self.device):
+                between = self.interpolate(noise[0::2], noise[1::2], count, method).flatten(0, 1)
+                denoised = torch.cat([self.walk(part, denoising, bar) for part in between.split(rows)])
+            with span("decode", self.device):
+                decoded = (self.networks.decode(part) for part in denoised.split(coded))
+                frames = [frame for part in decoded for frame in preprocess.to_images(part)]
         return [Chain([sources[i], *frames[i * count : (i + 1) * count], targets[i]]) for i in range(len(sources))]
 
     def walk(self, latents: Tensor, steps: Sequence[Step], bar: tqdm | None = None) -> Tensor:
@@ -106,7 +110,7 @@ class Interpolator:
         latents = latents.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         timesteps = torch.tensor([step.timestep for step in steps], device=self.device)
         for step, timestep in zip(steps, timesteps, strict=True):
-            self._ops.ddim_step(latents, self.networks.predict(latents, timestep).contiguous(), step.scales, latents)
+            self._ops.ddim_step(latents, self.networks.predict(latents, timestep), step.scales, latents)
             if bar is not None:
                 bar.update(len(latents))
         require_finite(latents, "the diffusion latent")  # Once is enough: no later step makes NaN finite again.

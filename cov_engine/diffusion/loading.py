@@ -10,10 +10,12 @@ from cov_kernels import Operators
 from torch import Tensor
 
 from ..checks import check_choice
+from ..graphs import replayed
 from ..lvm.tokenizer import Tokenizer, reduction
 from ..preprocess import PREPROCESS_FILE, Preprocess
 from ..source import Source
 from ..weights import load_network
+from .fusing import fuse
 from .networks import Networks
 from .schedule import Schedule
 
@@ -25,7 +27,7 @@ def load_schedule(source: Source) -> Schedule:
     return Schedule(source.json("scheduler/scheduler_config.json", "scheduler_config.json"))
 
 
-def load_networks(source: Source, ops: Operators, dtype: torch.dtype) -> Networks:
+def load_networks(source: Source, ops: Operators, dtype: torch.dtype, timesteps: int) -> Networks:
     parts = source.json("model_index.json") if source.find("model_index.json") else {}
     unet_folder = "unet" if source.find("unet/config.json") else ""
     settings = source.json("unet/config.json", "config.json")
@@ -37,26 +39,37 @@ def load_networks(source: Source, ops: Operators, dtype: torch.dtype) -> Network
     # Before the UNet, so that the text encoder has left memory again by then.
     context = _empty_prompt(source, ops.device).to(dtype) if kind == "UNet2DConditionModel" else None
     unet = load_network(getattr(diffusers, kind), source, unet_folder, dtype, ops.device)
-    unet.to(memory_format=torch.channels_last)
     codec = next((name for name in ("vae", "vqvae") if name in parts), None)
-    encode, decode, factor, channels = _autoencoder(source, codec, ops, dtype)
+    autoencoder = _load_autoencoder(source, codec, dtype, ops.device) if codec else None
+    path = source.find(f"{codec}/{PREPROCESS_FILE}") if codec == "vqvae" else None
+    return build_networks(unet, autoencoder, context, timesteps, ops, Preprocess.read(path) if path else None)
+
+
+def build_networks(
+    unet: Any,
+    autoencoder: Any,
+    context: Tensor | None,
+    timesteps: int,
+    ops: Operators,
+    preprocess: Preprocess | None = None,
+) -> Networks:
+    """Takes over diffusers' models, which may be changed. `autoencoder` is None in pixel space."""
+    encode, decode, factor, channels = _transforms(autoencoder, ops)
     if unet.config.in_channels != channels or unet.config.out_channels not in (channels, 2 * channels):
-        raise ValueError(
-            f"the UNet of {source} takes {unet.config.in_channels} channels, and its latents have {channels}"
-        )
+        raise ValueError(f"the UNet takes {unet.config.in_channels} channels, and its latents have {channels}")
+    fingerprint, dtype = _fingerprint(unet), unet.dtype
+    fuse(unet, ops, timesteps, context)
 
     def predict(latents: Tensor, timestep: Tensor) -> Tensor:
         latents = latents.to(dtype, memory_format=torch.channels_last)
         conditions = () if context is None else (context.expand(len(latents), -1, -1),)
-        return unet(latents, timestep, *conditions).sample[:, :channels]  # Any further channels are a variance.
+        return unet(latents, timestep, *conditions).sample[:, :channels].contiguous()  # The rest are a variance.
 
-    if path := source.find(f"{codec}/{PREPROCESS_FILE}") if codec == "vqvae" else None:
-        preprocess = Preprocess.read(path)
-    else:
+    if preprocess is None:
         side = unet.config.sample_size or 64
         height, width = (side, side) if isinstance(side, int) else side
         preprocess = Preprocess((width * factor, height * factor))
-    return Networks(encode, decode, predict, preprocess, _fingerprint(unet), factor * reduction(unet))
+    return Networks(encode, decode, replayed(predict, ops.device), preprocess, fingerprint, factor * reduction(unet))
 
 
 def _fingerprint(unet: Any) -> str:
@@ -79,19 +92,18 @@ def _empty_prompt(source: Source, device: torch.device) -> Tensor:
     return encoder(prompt.input_ids, attention_mask=mask)[0]
 
 
-def _autoencoder(
-    source: Source, folder: str | None, ops: Operators, dtype: torch.dtype
-) -> tuple[Transform, Transform, int, int]:
+def _load_autoencoder(source: Source, folder: str, dtype: torch.dtype, device: torch.device) -> Any:
+    named = source.json(f"{folder}/config.json").get("_class_name")
+    kind = check_choice("the autoencoder", named, ("AutoencoderKL", "VQModel"))
+    return load_network(getattr(diffusers, kind), source, folder, torch.float32 if kind == "VQModel" else dtype, device)
+
+
+def _transforms(model: Any, ops: Operators) -> tuple[Transform, Transform, int, int]:
     """Encoder, decoder, pixels along a latent's side, and latent channels."""
-    if folder is None:
+    if model is None:
         return torch.clone, torch.clone, 1, 3
-    kind = source.json(f"{folder}/config.json").get("_class_name")
-    quantised = check_choice("the autoencoder", kind, ("AutoencoderKL", "VQModel")) == "VQModel"
-    model: Any = load_network(
-        getattr(diffusers, str(kind)), source, folder, torch.float32 if quantised else dtype, ops.device
-    )
     scale = model.config.scaling_factor
-    if quantised:
+    if isinstance(model, diffusers.VQModel):
         codes = Tokenizer(model, Preprocess((0, 0)), ops)
         return (
             lambda pixels: codes.latents(pixels) * scale,
@@ -99,11 +111,14 @@ def _autoencoder(
             reduction(model),
             codes.codebook.shape[1],
         )
-    model.to(memory_format=torch.channels_last)
-    shift = model.config.shift_factor or 0
+    shift, dtype = model.config.shift_factor or 0, fuse(model, ops).dtype
     return (
-        lambda pixels: (model.encode(pixels.to(dtype)).latent_dist.mean.float() - shift) * scale,
-        lambda latents: model.decode((latents / scale + shift).to(dtype)).sample.float(),
+        lambda pixels: (
+            (model.encode(pixels.to(dtype, memory_format=torch.channels_last)).latent_dist.mean.float() - shift) * scale
+        ),
+        lambda latents: model.decode(
+            (latents / scale + shift).to(dtype, memory_format=torch.channels_last)
+        ).sample.float(),
         reduction(model),
         model.config.latent_channels,
     )

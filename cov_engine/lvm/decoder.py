@@ -42,8 +42,8 @@ class Decoder:
         self._weights, self._adapter, self._merged = weights, adapter, True
         self._lock = threading.Lock()
         with running_on(self.device):
-            self._model = Llama(weights, adapter, ops, precision)
-        self._generator = Generator(self._model, self.num_codes)
+            self.model = Llama(weights, adapter, ops, precision)
+        self._generator = Generator(self.model, self.num_codes)
 
     @classmethod
     def from_pretrained(
@@ -126,7 +126,7 @@ class Decoder:
         # The flag is set last, so a merge that is interrupted is done again.
         if not self._merged:
             self._generator.clear()
-            self._model.merge(self._adapter)
+            self.model.merge(self._adapter)
             self._merged = True
 
     def _check_tokens(self, name: str, tokens: Any, more: int) -> Tensor:

@@ -9,11 +9,13 @@ from cov_kernels import PAGE, Operators
 from torch import Tensor
 
 from ..checks import non_finite_error
+from ..spans import span
 from .cache import KVCache, common_length, plan_pages
 from .config import FRAME
+from .memory import free_bytes, largest_batch
 from .model import Llama
 from .sampling import Sampling
-from .window import MOST_ROWS, WindowTuner
+from .window import MOST_ROWS, PASS_ROWS, WindowTuner
 
 Progress = Callable[[int], object]  # Told how many more units of work are done.
 
@@ -83,23 +85,45 @@ class Generator:
     def generate(
         self, prompt: Tensor, count: int, sampling: Sampling, window: int | None, progress: Progress | None
     ) -> Generation:
-        started = time.perf_counter()
-        batch = self._start(prompt, count, sampling)
-        positions = batch.positions.cpu().clone()  # Waits for the device.
+        """In as few equal parts as memory allows."""
+        length, shared = prompt.shape[1] + count + MOST_ROWS - 1, common_length(prompt, prompt[0, :-1])
+        size, held = len(prompt), self._cache.pages if self._cache else 0
+        if size > 1 and int(plan_pages(size, length, shared).max()) >= held:
+            free = free_bytes(self._model.ops.device) + held * PAGE * self._model.position_bytes()
+            size = largest_batch(self._model, length, shared, free)
+        parts = [
+            self._generate(part, count, sampling, window, progress)
+            for part in prompt.tensor_split(-(-len(prompt) // size))
+        ]
+        return Generation(
+            torch.cat([part.tokens for part in parts]),
+            sum(part.passes for part in parts),
+            sum(part.prefill_seconds for part in parts),
+            sum(part.decode_seconds for part in parts),
+        )
+
+    def _generate(
+        self, prompt: Tensor, count: int, sampling: Sampling, window: int | None, progress: Progress | None
+    ) -> Generation:
+        started, device = time.perf_counter(), self._model.ops.device
+        with span("prefill", device):
+            batch = self._start(prompt, count, sampling)
+            positions = batch.positions.cpu().clone()  # Waits for the device.
         prefilled = time.perf_counter()
 
         end, passes = prompt.shape[1] + count, 0
-        tuner = self._tuners.setdefault(len(prompt), WindowTuner(len(prompt)))
+        tuner = self._tuners.setdefault(len(prompt), WindowTuner(len(prompt), PASS_ROWS[device.type]))
         while left := end - 1 - int(positions.min()):
             width, most = tuner.plan(window)
-            compiles = width not in batch.passes and self._model.ops.device.type == "cuda"
+            compiles = width not in batch.passes and device.type == "cuda"
             if width not in batch.passes:
                 batch.record(width)
             # No sequence can finish in fewer passes than this, so none of them is wasted.
             burst = 1 if compiles else min(most, -(-left // width))
             before, clock = positions, time.perf_counter()
-            batch.passes[width](burst)
-            positions = batch.positions.cpu().clone()
+            with span("generate", device):
+                batch.passes[width](burst)
+                positions = batch.positions.cpu().clone()
             passes += burst
             if not compiles:
                 gains = (positions - before)[before < end - 1]

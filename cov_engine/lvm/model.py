@@ -94,6 +94,15 @@ class Llama:
                 )
             )
 
+    def streamed_bytes(self) -> int:
+        """Of the weights that every pass reads."""
+        matrices = [each for layer in self.layers for each in vars(layer).values() if isinstance(each, Weight)]
+        return sum(weight.nbytes for weight in (*matrices, self.head))
+
+    def position_bytes(self) -> int:
+        """Of one position's keys and values."""
+        return 2 * self.config.layers * self.config.key_heads * self.config.head_size * self.cache_dtype.itemsize
+
     def activations(self, rows: int) -> Activations:
         config, dtype = self.config, self.ops.activation_dtype(self.dtype)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,13 @@ from torch import Tensor
 
 from ..checks import check_choice, check_int
 from ..devices import Device, pick_device, running_on
+from ..diffusion.fusing import fuse
 from ..files import PathLike
+from ..graphs import replayed
 from ..images import ImageLike, load_image
 from ..preprocess import PREPROCESS_FILE, Preprocess, require_finite
 from ..source import Source
+from ..spans import span
 from ..weights import load_network
 from .config import FRAME
 from .vqgan import load_vqgan
@@ -28,12 +32,23 @@ def reduction(autoencoder: Any) -> int:
     return 2 ** (len(autoencoder.config.block_out_channels) - 1)
 
 
+def _encode(model: VQModel, pixels: Tensor) -> Tensor:
+    return model.encode(pixels).latents
+
+
+def _decode(model: VQModel, codes: Tensor) -> Tensor:
+    vectors = model.quantize.embedding(codes).permute(0, 3, 1, 2)
+    return model.decoder(model.post_quant_conv(vectors), vectors if model.config.norm_type == "spatial" else None)
+
+
 class Tokenizer:
     def __init__(self, model: VQModel, preprocess: Preprocess, ops: Operators) -> None:
-        self.model, self.preprocess, self._ops = model.to(memory_format=torch.channels_last), preprocess, ops
+        self.model, self.preprocess, self._ops = fuse(model, ops), preprocess, ops
         self.codebook: Tensor = model.quantize.embedding.weight.detach()
         self.num_codes = len(self.codebook)
         self._packed = ops.pack_codebook(self.codebook)
+        self._encode = replayed(partial(_encode, model), ops.device)
+        self.pixels = replayed(partial(_decode, model), ops.device)
 
     @classmethod
     def from_pretrained(
@@ -76,7 +91,7 @@ class Tokenizer:
         One at a time by default: convolutions round differently in a batch, which flips codes near a tie.
         """
         codes = torch.empty(len(images), FRAME, dtype=torch.int64)
-        with running_on(self._ops.device):
+        with running_on(self._ops.device), span("tokenizer encode", self._ops.device):
             for at in range(0, len(images), check_int("batch_size", batch_size, 1)):
                 pixels = self.preprocess.to_tensor([load_image(image) for image in images[at : at + batch_size]])
                 codes[at : at + batch_size] = self.quantise(self.latents(pixels)).flatten(1)
@@ -90,12 +105,12 @@ class Tokenizer:
         codes = codes.long()
         if len(outside := codes[(codes < 0) | (codes >= self.num_codes)]):
             raise ValueError(f"the code {int(outside[0])} is outside 0 to {self.num_codes - 1}")
-        with running_on(self._ops.device):
+        with running_on(self._ops.device), span("tokenizer decode", self._ops.device):
             grids = codes.reshape(-1, GRID, GRID).to(self._ops.device)
             return [image for grid in grids.split(1) for image in self.preprocess.to_images(self.pixels(grid))]
 
     def latents(self, pixels: Tensor) -> Tensor:
-        return self.model.encode(pixels.to(self._ops.device)).latents
+        return self._encode(pixels.to(self._ops.device))
 
     def quantise(self, latents: Tensor) -> Tensor:
         """Latents [B, C, H, W] to their nearest codes [B, H, W]."""
@@ -104,8 +119,3 @@ class Tokenizer:
         codes = torch.empty(vectors.shape[:3], dtype=torch.int32, device=vectors.device)
         self._ops.nearest_code(vectors.flatten(0, 2), self._packed, codes.view(-1))
         return codes
-
-    def pixels(self, codes: Tensor) -> Tensor:
-        vectors = self.codebook[codes].permute(0, 3, 1, 2)
-        spatial = vectors if self.model.config.norm_type == "spatial" else None
-        return self.model.decoder(self.model.post_quant_conv(vectors), spatial)

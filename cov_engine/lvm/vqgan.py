@@ -1,7 +1,7 @@
 """LVM's and DeLVM's published VQGAN, opened as diffusers' VQModel by renaming its weights."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,20 @@ def _renamed(name: str, levels: int) -> str:
     return name
 
 
+def vq_model(widths: Sequence[int], depth: int, latent: int, codes: int, code_size: int) -> VQModel:
+    return VQModel(
+        down_block_types=("DownEncoderBlock2D",) * len(widths),
+        up_block_types=("UpDecoderBlock2D",) * len(widths),
+        block_out_channels=widths,
+        layers_per_block=depth,
+        latent_channels=latent,
+        vq_embed_dim=code_size,
+        num_vq_embeddings=codes,
+        mid_block_add_attention=False,
+        scaling_factor=1.0,
+    )
+
+
 def load_vqgan(source: Source, settings: Mapping[str, Any], device: torch.device) -> VQModel:
     files = ("pytorch_model.safetensors", "model.safetensors", "pytorch_model.bin")
     stored = map_tensors(source.require(*files))
@@ -34,18 +48,9 @@ def load_vqgan(source: Source, settings: Mapping[str, Any], device: torch.device
     try:
         widths = [settings["hidden_channels"] * factor for factor in settings["channel_mult"]]
         codes, code_size = stored["quantize.embedding.weight"].shape
+        latent = len(stored["encoder.conv_out.weight"])
         with torch.device("meta"):
-            model = VQModel(
-                down_block_types=("DownEncoderBlock2D",) * len(widths),
-                up_block_types=("UpDecoderBlock2D",) * len(widths),
-                block_out_channels=widths,
-                layers_per_block=settings["num_res_blocks"],
-                latent_channels=len(stored["encoder.conv_out.weight"]),
-                vq_embed_dim=code_size,
-                num_vq_embeddings=codes,
-                mid_block_add_attention=False,
-                scaling_factor=1.0,
-            )
+            model = vq_model(widths, settings["num_res_blocks"], latent, codes, code_size)
     except KeyError as error:
         raise ValueError(f"the VQGAN {source} lacks {error}") from None
 

@@ -2,7 +2,8 @@
 
 import math
 
-MOST_ROWS = 64
+MOST_ROWS = 64  # Of one sequence.
+PASS_ROWS = {"cpu": 64, "cuda": 256}  # Of a whole batch. Beyond these a pass is bound by arithmetic on any device.
 LONGEST_BURST = 0.25  # Seconds between looks at the tokens, which is also how long Ctrl-C may wait.
 ADAPTIVE_BURST = 8  # Passes between choices.
 PROBE_EVERY = 8  # Bursts between tries of a neighbouring width.
@@ -15,8 +16,8 @@ class WindowTuner:
     The width changes how fast tokens come, never which.
     """
 
-    def __init__(self, batch: int) -> None:
-        self._widths = [width for width in (1, 2, 4, 8, 16, 32, 64) if width == 1 or batch * width <= MOST_ROWS]
+    def __init__(self, batch: int, rows: int = MOST_ROWS) -> None:
+        self._widths = [width for width in (1, 2, 4, 8, 16, 32, 64) if width == 1 or batch * width <= rows]
         self._seconds: dict[int, float] = {}
         self._exponent = 0.5
         self._bursts = 0

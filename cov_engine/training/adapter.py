@@ -15,6 +15,7 @@ from torch import Tensor
 from ..chain_maker import ChainMaker
 from ..checks import check_float, check_int
 from ..files import read_versioned, write_versioned
+from ..lvm.as_transformers import as_transformers
 from ..lvm.checkpoint import Checkpoint
 from ..parts import Parts
 from ..prompt import check_fit
@@ -33,31 +34,10 @@ CHECKPOINTS = "checkpoints"
 def _trainable(checkpoint: Checkpoint, recipe: Recipe, name: str) -> Any:
     """The checkpoint as transformers' LLaMA under peft, so that the adapter is a plain peft folder."""
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, LlamaConfig
-    from transformers.initialization import no_init_weights
 
-    shape = checkpoint.config
-    config = LlamaConfig(
-        vocab_size=shape.vocabulary,
-        hidden_size=shape.hidden,
-        intermediate_size=shape.mlp,
-        num_hidden_layers=shape.layers,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.key_heads,
-        head_dim=shape.head_size,
-        max_position_embeddings=shape.max_positions,
-        rms_norm_eps=shape.eps,
-        rope_parameters={"rope_type": "default", "rope_theta": shape.rope_theta},
-        attention_bias=shape.attention_bias,
-        mlp_bias=shape.mlp_bias,
-        tie_word_embeddings=False,
-    )
-    with no_init_weights():
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for key, parameter in model.named_parameters():
-        # Autocast would round the frozen matrices to bf16 at every step anyway.
-        dtype = torch.bfloat16 if recipe.bf16 and key.endswith("_proj.weight") else torch.float32
-        parameter.data = checkpoint.read([key])[0].to(dtype, copy=True)
+    # Autocast would round the frozen matrices to bf16 at every step anyway.
+    frozen = torch.bfloat16 if recipe.bf16 else torch.float32
+    model = as_transformers(checkpoint, torch.device("cpu"), frozen, torch.float32)
     if recipe.gradient_checkpointing:
         # transformers renamed it during version 5.
         (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()

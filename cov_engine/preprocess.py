@@ -60,7 +60,10 @@ class Preprocess:
 
     def to_tensor(self, images: Sequence[Image.Image]) -> Tensor:
         """Float32 [B, 3, H, W] in the model's range."""
-        pixels = torch.from_numpy(np.stack([np.asarray(self.resize(image)) for image in images]))
+        return self.scale(torch.from_numpy(np.stack([np.asarray(self.resize(image)) for image in images])))
+
+    def scale(self, pixels: Tensor) -> Tensor:
+        """The same, from uint8 [B, H, W, 3]."""
         values = (pixels.permute(0, 3, 1, 2).float() / 255) ** self.gamma
         return values * 2 - 1 if self.signed else values
 

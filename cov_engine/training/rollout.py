@@ -10,6 +10,7 @@ from torch import Tensor
 from ..devices import Precision
 from ..lvm.config import Config
 from ..lvm.decoder import Decoder
+from ..lvm.window import PASS_ROWS
 
 
 class _LiveWeights:
@@ -44,4 +45,5 @@ def with_own_frames(model: Any, sentences: Tensor, drawn: int, num_codes: int) -
     """
     decoder = Decoder(_LiveWeights(model), None, load_operators("auto", sentences.device), Precision(), num_codes)
     prompt = sentences[:, :-drawn]
-    return torch.cat([prompt, decoder.generate(prompt, drawn, window=1)], 1)
+    window = max(1, min(16, PASS_ROWS["cuda"] // len(prompt))) if prompt.is_cuda else 1  # A GPU has rows to spare.
+    return torch.cat([prompt, decoder.generate(prompt, drawn, window=window)], 1)

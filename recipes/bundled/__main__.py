@@ -1,22 +1,26 @@
-"""Train the bundled model from nothing, on two cores in about two hours. Every stage resumes where it stopped."""
+"""Train the bundled model from nothing. Every stage resumes where it stopped."""
 
 import argparse
 import logging
+from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
 import torch
+
+from cov_engine import Tokenizer
+from cov_engine.devices import pick_device
 
 from .compare_chains import compare_chains
 from .data import TrainingPhotos
 from .datasets import write_datasets
-from .pictures import task_frames
-from .sources import training_data
-from .stages import score, train_adapters, train_base_on_shards
+from .edge_teacher import train_teacher, write_taught_edges
+from .pictures import picture_pool, task_pairs
+from .sources import drawn_data
+from .stages import prepare_shards, score, train_adapters, train_base_on_shards
 from .train_denoiser import train_denoiser
-from .train_tokenizer import train_tokenizer
+from .train_tokenizer import PICTURES, train_tokenizer
 
-STAGES = ("datasets", "tokenizer", "denoiser", "base", "chains", "adapters", "scores")
+STAGES = ("datasets", "tokenizer", "denoiser", "edges", "shards", "base", "adapters", "scores", "chains")
 
 
 def main() -> None:
@@ -30,17 +34,24 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("cov_engine.training").setLevel(logging.INFO)
 
-    def frames() -> list[np.ndarray]:
-        return task_frames(np.random.default_rng(2), training_data(data, work / "data"))
+    photos = cache(partial(TrainingPhotos.read, data))
+    pool = cache(lambda: picture_pool(photos(), drawn_data(data, work / "data"), PICTURES))
+
+    def edges() -> None:
+        tokenizer = Tokenizer.from_pretrained(out / "diffusion" / "vqvae", device=pick_device(None))
+        teacher = train_teacher(task_pairs(drawn_data(data, work / "data")[:1])["edge"], tokenizer, work)
+        write_taught_edges(teacher, tokenizer, photos(), work / "data")
 
     stages = {
-        "datasets": lambda: write_datasets(TrainingPhotos.read(data), data, work / "data"),
-        "tokenizer": lambda: train_tokenizer(TrainingPhotos.read(data), frames(), out / "diffusion" / "vqvae", work),
-        "denoiser": lambda: train_denoiser(TrainingPhotos.read(data), frames(), out / "diffusion", work),
+        "datasets": lambda: write_datasets(photos(), data, work / "data"),
+        "tokenizer": lambda: train_tokenizer(pool(), out / "diffusion" / "vqvae", work),
+        "denoiser": lambda: train_denoiser(pool()[:4800], out / "diffusion", work),
+        "edges": edges,
+        "shards": lambda: prepare_shards(data, out, work),
         "base": lambda: train_base_on_shards(data, out, work),
-        "chains": lambda: compare_chains(out, work),
         "adapters": lambda: train_adapters(data, out, work),
         "scores": lambda: score(data, out, work),
+        "chains": lambda: compare_chains(out, work),
     }
     for name in args.stages:
         print(f"== {name}", flush=True)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,16 @@ from pycocotools import mask as masks
 from cov_engine.tasks.normal import picture
 
 from .data import TrainingPhotos, held_out_coco, split_lol
-from .pictures import as_image, low_light_pair, outline, photo
+from .parallel import seeded
+from .pictures import as_image, low_light_pair, photo
 from .scenes import PERSON, render
+from .sources import PART_PAIRS, PARTS
 
-LOW_LIGHT_PAIRS = 6000
-COLOUR_PHOTOS = 1200
-OUTLINES = 3200
-SCENES = {"train": 1200, "validation": 40, "test": 100}
+COLOUR_PHOTOS = 5000
+SCENES = {"train": 4000, "validation": 40, "test": 100}
 
 
-def _save(image: Image.Image, folder: Path, number: int) -> None:
+def save(image: Image.Image, folder: Path, number: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     image.save(folder / f"{number:05d}.png", compress_level=1)
 
@@ -32,25 +33,25 @@ def _link(files: Iterable[Path], folder: Path) -> None:
         (folder / path.name).symlink_to(path.resolve())
 
 
-def _write_scenes(folder: Path, count: int, rng: np.random.Generator) -> None:
-    coco: dict[str, list] = {"images": [], "annotations": []}
-    for number in range(count):
-        scene = render(rng)
-        _save(as_image(scene.photo), folder / "rgb", number)
-        _save(Image.fromarray(np.rint(scene.depth * 1000).astype(np.uint16)), folder / "depth", number)
-        _save(picture(scene.normals), folder / "normals", number)
-        height, width = scene.depth.shape
-        coco["images"].append({"id": number, "file_name": f"{number:05d}.png", "width": width, "height": height})
-        for kind, mask in scene.masks:
-            runs = masks.encode(np.asfortranarray(mask))
-            annotation = {
-                "image_id": number,
-                "category_id": kind,
-                "segmentation": runs | {"counts": runs["counts"].decode()},
-            }
-            if kind == PERSON:
-                annotation["keypoints"] = np.c_[scene.keypoints.round(1), np.full(17, 2)].ravel().tolist()
-            coco["annotations"].append(annotation)
+def _write_scene(folder: Path, rng: np.random.Generator, number: int) -> tuple[dict, list[dict]]:
+    """Returns its COCO image and annotations."""
+    scene, annotations = render(rng), []
+    save(as_image(scene.photo), folder / "rgb", number)
+    save(Image.fromarray(np.rint(scene.depth * 1000).astype(np.uint16)), folder / "depth", number)
+    save(picture(scene.normals), folder / "normals", number)
+    for kind, mask in scene.masks:
+        runs = masks.encode(np.asfortranarray(mask))
+        outline = runs | {"counts": runs["counts"].decode()}
+        annotations.append({"image_id": number, "category_id": kind, "segmentation": outline})
+        if kind == PERSON:
+            annotations[-1]["keypoints"] = np.c_[scene.keypoints.round(1), np.full(17, 2)].ravel().tolist()
+    height, width = scene.depth.shape
+    return {"id": number, "file_name": f"{number:05d}.png", "width": width, "height": height}, annotations
+
+
+def _write_scenes(folder: Path, count: int, seed: int) -> None:
+    images, annotations = zip(*seeded(partial(_write_scene, folder), count, seed), strict=True)
+    coco = {"images": images, "annotations": [each for of_scene in annotations for each in of_scene]}
     (folder / "annotations").mkdir(exist_ok=True)
     (folder / "annotations" / "scenes_rgb.json").write_text(json.dumps(coco))
 
@@ -73,26 +74,16 @@ def _split_coco(data: Path, out: Path) -> None:
             (out / "annotations" / f"{kind}_{split}.json").write_text(json.dumps(content))
 
 
-def write_outlines(photos: TrainingPhotos, folder: Path) -> None:
-    """BSDS's 200 photos are too few to learn where a line goes, so a gradient filter labels some more."""
-    rng = np.random.default_rng(4)
-    for number in range(OUTLINES):
-        source = photo(rng, photos)
-        _save(as_image(source), folder / "sources", number)
-        _save(as_image(outline(source)), folder / "targets", number)
-
-
 def write_datasets(photos: TrainingPhotos, data: Path, out: Path) -> None:
-    rng = np.random.default_rng(1)
-    for number in range(LOW_LIGHT_PAIRS):
+    def write_low_light(rng: np.random.Generator, number: int) -> None:
         for side, image in zip(("low", "high"), low_light_pair(rng, photos), strict=True):
-            _save(as_image(image), out / "levelled" / side, number)
+            save(as_image(image), out / f"levelled{number % PARTS}" / side, number)
+
+    list(seeded(write_low_light, PARTS * PART_PAIRS, 1))
+    list(seeded(lambda rng, number: save(as_image(photo(rng, photos)), out / "colour", number), COLOUR_PHOTOS, 3))
     for split, names in split_lol(data).items():
         for side in ("low", "high"):
             _link((data / "lol" / "our485" / side / name for name in names), out / "lol" / split / side)
-    for number in range(COLOUR_PHOTOS):
-        _save(as_image(photo(rng, photos)), out / "colour", number)
-    for split, count in SCENES.items():
-        _write_scenes(out / "scenes" / split, count, rng)
+    for seed, (split, count) in enumerate(SCENES.items(), 10):
+        _write_scenes(out / "scenes" / split, count, seed)
     _split_coco(data, out / "coco")
-    write_outlines(photos, out / "outlines")

@@ -1,14 +1,21 @@
 """Random training pictures: crops of photos, their dark twins, and simple edits. Float RGB in [0, 1]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFilter
 from scipy import ndimage, optimize
+from torch import Tensor
 
+from cov_engine.devices import pick_device
 from cov_engine.tasks import get_task
+from cov_engine.tasks.datasets import Item
+from cov_engine.tasks.task import Task
 
-from .data import TrainingPhotos
+from .data import Pair, TrainingPhotos
+from .parallel import seeded
 from .sources import Data
 
 SIZE = 128
@@ -27,8 +34,8 @@ def crops(rng: np.random.Generator, *images: Image.Image, smallest: float) -> li
     return [np.asarray(image.resize((SIZE, SIZE), box=box), np.float32)[:, ::step] / 255 for image in images]
 
 
-def photo(rng: np.random.Generator, photos: TrainingPhotos) -> Picture:
-    return crops(rng, photos.everyday[rng.integers(len(photos.everyday))], smallest=0.3)[0]
+def photo(rng: np.random.Generator, photos: TrainingPhotos, smallest: float = 0.3) -> Picture:
+    return crops(rng, photos.everyday[rng.integers(len(photos.everyday))], smallest=smallest)[0]
 
 
 def level(picture: Picture) -> Picture:
@@ -65,9 +72,12 @@ def negative(picture: Picture) -> Picture:
     return 1 - picture
 
 
-def outline(picture: Picture) -> Picture:
-    slopes = [ndimage.gaussian_gradient_magnitude(picture[..., channel], 1.5) for channel in range(3)]
-    return np.dstack([1 - np.clip(11 * np.sqrt(np.mean(np.square(slopes), 0)) - 0.15, 0, 1)] * 3)
+def outline(rng: np.random.Generator, picture: Picture) -> Picture:
+    """Its strongest edges as soft lines, as an edge detector draws them."""
+    slopes = [ndimage.gaussian_gradient_magnitude(picture[..., channel], rng.uniform(1.2, 1.8)) for channel in range(3)]
+    slope = np.sqrt(np.mean(np.square(slopes), 0))
+    ridges = (slope - rng.uniform(0.6, 1) * ndimage.gaussian_filter(slope, 3) - 0.004).clip(0)
+    return np.dstack([1 - (ridges * rng.uniform(0.5, 1) / max(0.01, np.quantile(ridges, 0.99))).clip(0, 1)] * 3)
 
 
 def drawing(rng: np.random.Generator) -> Picture:
@@ -87,37 +97,53 @@ def drawing(rng: np.random.Generator) -> Picture:
     return np.asarray(canvas.filter(ImageFilter.GaussianBlur(0.6)), np.float32) / 255
 
 
-def any_picture(rng: np.random.Generator, photos: TrainingPhotos) -> Picture:
-    """A dark or a bright photo, one in between, or a simple edit or drawing."""
+def _blend(rng: np.random.Generator, source: Picture, target: Picture, chances: Sequence[float]) -> Picture:
+    """The source, the target, or a frame in between."""
+    share = np.float32(rng.choice([0, 1, rng.random()], p=chances))
+    return (1 - share) * source + share * target
+
+
+def any_picture(rng: np.random.Generator, photos: TrainingPhotos, pairs: Mapping[str, Sequence[Pair]]) -> Picture:
+    """Something that the model has to read or draw. `pairs` are those of the tasks whose targets are not photos."""
     kind = rng.random()
-    if kind < 0.72:
-        dark, bright = low_light_pair(rng, photos)
-        share = np.float32(rng.choice([0, 1, rng.random()], p=[0.48, 0.38, 0.14]))
-        return (1 - share) * dark + share * bright
-    if kind < 0.9:
+    if kind < 0.5:
+        return _blend(rng, *low_light_pair(rng, photos), [0.48, 0.42, 0.1])
+    if kind < 0.66:
         return photo(rng, photos)
-    if kind < 0.97:
-        return (grey, negative, outline)[rng.integers(3)](photo(rng, photos))
-    return drawing(rng)
+    if kind < 0.68:
+        return (grey, negative)[rng.choice(2, p=[0.8, 0.2])](photo(rng, photos))
+    if kind < 0.69:
+        return drawing(rng)
+    if kind < 0.77:
+        return outline(rng, photo(rng, photos))
+    of_task = pairs["edge" if kind < 0.86 else rng.choice([task for task in pairs if task != "edge"])]
+    source, target = crops(rng, *of_task[int(rng.integers(len(of_task)))], smallest=0.65)
+    return _blend(rng, source, target, [0.1, 0.8, 0.1])
 
 
-def task_frames(rng: np.random.Generator, datasets: Sequence[Data], each: int = 250) -> list[Picture]:
-    """Targets of the tasks that draw something other than a photo, with some of their sources and blends."""
-    frames = []
+def task_pairs(datasets: Sequence[Data], each: int = 300) -> dict[str, list[Pair]]:
+    pairs: dict[str, list[Pair]] = {}
     for data in datasets:
-        if data.task in ("low_light", "colorization"):
-            continue
-        for item in data.find().items[:each]:
-            pair = get_task(data.task).load(item)
-            for _ in range(max(1, data.crops // 2)):
-                source, target = crops(rng, pair.source, pair.target, smallest=0.7)
-                share = np.float32(rng.choice([0, 1, rng.random()], p=[0.15, 0.65, 0.2]))
-                frames.append((1 - share) * source + share * target)
-    return frames
+        items, task = data.find().items[:each], get_task(data.task)
+
+        def load(_: object, number: int, items: Sequence[Item] = items, task: Task = task) -> Pair:
+            pair = task.load(items[number])
+            small = pair.view((0, 0, *pair.source.size), (min(pair.source.width, 256), min(pair.source.height, 256)))
+            return small.source, small.target
+
+        pairs.setdefault(data.task, []).extend(seeded(load, len(items), 0))
+    return pairs
 
 
-def mixed_picture(rng: np.random.Generator, photos: TrainingPhotos, frames: Sequence[Picture]) -> Image.Image:
-    return as_image(frames[int(rng.integers(len(frames)))] if rng.random() < 0.3 else any_picture(rng, photos))
+def stacked(draw: Callable[[np.random.Generator, int], Any], count: int, seed: int) -> Tensor:
+    """uint8 [count, SIZE, SIZE, channels], on the GPU if there is one: no CPU draws pictures as fast as it trains."""
+    pictures = seeded(lambda rng, number: np.asarray(draw(rng, number)), count, seed)
+    return torch.from_numpy(np.stack(list(pictures))).to(pick_device(None))
+
+
+def picture_pool(photos: TrainingPhotos, datasets: Sequence[Data], count: int) -> Tensor:
+    pairs = task_pairs(datasets)
+    return stacked(lambda rng, _: as_image(any_picture(rng, photos, pairs)), count, 2)
 
 
 def as_image(picture: Picture) -> Image.Image:

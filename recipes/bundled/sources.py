@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from cov_engine.tasks import TASKS
 from cov_engine.tasks.datasets import Dataset
+
+PARTS, PART_PAIRS = 5, 5000  # The large sets are in parts, so that they can be prepared side by side.
+INTERMEDIATES = dict.fromkeys(TASKS, 2) | {"segmentation": 0, "edge": 0}  # They scored best without.
 
 
 @dataclass(frozen=True)
@@ -34,25 +38,28 @@ def scenes(made: Path, split: str) -> list[Data]:
     return [*drawn, Data("depth", "generated", folder), Data("normal", "generated", folder)]
 
 
-def training_data(data: Path, made: Path) -> list[Data]:
+def drawn_data(data: Path, made: Path) -> list[Data]:
+    """The training sets whose targets are not photos."""
     coco, depth = made / "coco" / "annotations", data / "depth"
     return [
-        Data("low_light", "levelled", made / "levelled"),
-        Data("colorization", "photos", made / "colour"),
         Data("edge", "bsds", data / "bsds500", split="train", crops=8),
         *scenes(made, "train"),
-        Data("segmentation", "coco", coco / "instances_train.json", crops=2),
-        Data("pose", "coco", coco / "person_keypoints_train.json"),
-        Data("depth", "middlebury", depth / "middlebury", crops=6),
-        Data("depth", "7scenes", depth / "7scenes", crops=6),
-        Data("normal", "7scenes", depth / "7scenes", crops=8),
+        Data("segmentation", "coco", coco / "instances_train.json", crops=4),
+        Data("pose", "coco", coco / "person_keypoints_train.json", crops=2),
+        Data("depth", "middlebury", depth / "middlebury", crops=12),
+        Data("depth", "7scenes", depth / "7scenes", crops=12),
+        Data("normal", "7scenes", depth / "7scenes", crops=16),
     ]
 
 
-def tuning_data(data: Path, made: Path) -> list[Data]:
-    """The adapters also see LoL's pairs as they are, and filtered outlines."""
-    more = [Data("low_light", "lol", made / "lol" / "train", crops=18), Data("edge", "outlines", made / "outlines")]
-    return [*training_data(data, made), *more]
+def training_data(data: Path, made: Path) -> list[Data]:
+    return [
+        *(Data("low_light", f"levelled{part}", made / f"levelled{part}") for part in range(PARTS)),
+        *(Data("edge", f"taught{part}", made / f"taught{part}") for part in range(PARTS)),
+        Data("low_light", "lol", made / "lol" / "train", crops=48),
+        Data("colorization", "photos", made / "colour"),
+        *drawn_data(data, made),
+    ]
 
 
 def test_data(data: Path, made: Path) -> list[Data]:

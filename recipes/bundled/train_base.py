@@ -1,8 +1,7 @@
 """A small LLaMA, trained from scratch to continue example chains of every task."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,21 +12,29 @@ from cov_engine.training.loop import Plan
 from cov_engine.training.objective import NextCode
 from cov_engine.training.sentences import draw_sentences, labels_of
 
-from .mistakes import Mistakes
 from .muon import fit_with_muon
+from .sources import INTERMEDIATES
 
-PLAN = Plan(steps=5600, learning_rate=3e-3, warmup=0.02, save_every=200)
-TRUE_FRAME_STEPS = 1200  # After these, the input holds the frames that the model itself draws.
-DISTANCE_FROM_STEP, DISTANCE_WEIGHT = 3600, 10
+PLAN = Plan(steps=5000, learning_rate=3e-3, warmup=0.02, save_every=500)
+FRAMES = 192  # In a batch.
+DISTANCE_FROM_STEP, DISTANCE_WEIGHT = 300, 10
 HINT_SCALE = 5
-HIDDEN, HEADS, CONTEXT = 192, 4, 2048
-TASK_SHARES = {"low_light": 10, "edge": 3, "colorization": 2, "segmentation": 2, "pose": 2, "depth": 2, "normal": 2}
+HIDDEN, HEADS, CONTEXT = 192, 6, 2048
+TASK_SHARES = {
+    "low_light": 9,
+    "edge": 6,
+    "colorization": 1.5,
+    "segmentation": 2,
+    "pose": 2,
+    "depth": 1.2,
+    "normal": 1.2,
+}
+OTHER_LENGTHS = 0.08  # Of a task's share, in sentences with no example and not the task's number of intermediates.
 # How often each (examples, intermediates) is drawn. Sentences with no example are the cheapest, and teach the most.
-TRUE_LAYOUTS = {(0, 2): 10, (1, 2): 5, (1, 0): 2.5, (1, 1): 1.5, (2, 0): 0.5, (3, 0): 0.5}
-OWN_LAYOUTS = {(0, 2): 8, (0, 0): 3, (0, 1): 1, (1, 2): 4.5, (1, 0): 1.5, (1, 1): 1.5, (2, 0): 0.3, (3, 0): 0.2}
+LAYOUTS = {(0, 2): 9, (0, 0): 6, (0, 1): 0.5, (1, 2): 3, (1, 0): 1, (1, 1): 0.8, (2, 0): 0.2, (3, 0): 0.15}
 # For each layer, how many positions back its first heads start out looking. 255 is the code about to be drawn, one
-# frame earlier; 254 and 239 are the codes to the right of that one and below it; 15 is the code above.
-LOOKING_BACK = ((255, 511, 767, 15), (255, 254, 239), (255, 1023), (255,))
+# frame earlier; 254, 256, 238 to 240 and 270 to 272 are the eight around that one; 15 is the code above.
+LOOKING_BACK = ((255, 511, 767, 254, 256), (255, 239, 271, 238, 240), (255, 270, 272, 1023), (255, 15), (255,), ())
 
 
 class CodeEmbedding(nn.Module):
@@ -35,14 +42,13 @@ class CodeEmbedding(nn.Module):
 
     def __init__(self, codebook: Tensor) -> None:
         super().__init__()
-        self.codebook = codebook
-        self.hint: Tensor | int = 0
+        self.codebook = nn.Buffer(codebook, persistent=False)
         self.direct = nn.Linear(codebook.shape[1], HIDDEN)
         self.bent = nn.Sequential(nn.Linear(codebook.shape[1], 128), nn.GELU(), nn.Linear(128, HIDDEN))
 
     @property
     def weight(self) -> Tensor:
-        return self.direct(self.codebook).float() + self.bent(self.codebook) + self.hint
+        return self.direct(self.codebook).float() + self.bent(self.codebook)
 
     def forward(self, ids: Tensor) -> Tensor:
         return nn.functional.embedding(ids, self.weight)
@@ -53,7 +59,7 @@ class CodeHead(nn.Module):
 
     def __init__(self, codebook: Tensor) -> None:
         super().__init__()
-        self.codebook = codebook
+        self.codebook = nn.Buffer(codebook, persistent=False)
         width = codebook.shape[1]
         self.bent = nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, 15))
         self.mix = nn.Linear(HIDDEN, 2 * width + 16, bias=False)
@@ -78,7 +84,7 @@ def _aim_heads(model: LlamaForCausalLM) -> None:
     """Under RoPE, a key bias and the same bias turned back by d positions as the query score highest at distance d."""
     half = HIDDEN // HEADS // 2
     rates = 10000 ** (-torch.arange(half) / half)
-    strength = 5.0 * (rates > 2 * torch.pi / (2 * CONTEXT))  # The slowest rates stay free to match on content.
+    strength = 6.0 * (rates > 2 * torch.pi / (2 * CONTEXT))  # The slowest rates stay free to match on content.
     for layer, distances in zip(model.model.layers, LOOKING_BACK, strict=True):
         query, key = layer.self_attn.q_proj, layer.self_attn.k_proj
         for head, distance in enumerate(distances):
@@ -87,6 +93,74 @@ def _aim_heads(model: LlamaForCausalLM) -> None:
             query.bias[rows] = torch.cat([strength * (distance * rates).cos(), -strength * (distance * rates).sin()])
             query.weight[rows] *= 0.1
             key.weight[rows] *= 0.1
+
+
+class Sentences:
+    """Draws batches whose input holds the model's own frames, and whose labels are the true ones.
+
+    The frames are what the model answered when it last saw that chain, at first copies of the source. Each visit is so
+    one step of window decoding, and costs nothing.
+    """
+
+    def __init__(self, chains: Mapping[str, Mapping[int, Tensor]]) -> None:
+        self._chains = chains
+        self._own = {
+            (task, count): pool[:, :1].repeat(1, count + 1, 1)
+            for task in chains
+            for count, pool in chains[task].items()
+        }
+        self._last: list[tuple[Tensor, np.ndarray]] = []
+
+    def draw(self, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """Inputs, labels, and for each row how much of each hint it gets."""
+        examples, count = list(LAYOUTS)[rng.choice(len(LAYOUTS), p=_chances(LAYOUTS.values()))]
+        shares = (
+            share if examples or count == INTERMEDIATES[task] else share * OTHER_LENGTHS
+            for task, share in TASK_SHARES.items()
+        )
+        rows = rng.multinomial(FRAMES // ((examples + 1) * (count + 2)), _chances(shares))
+        self._last, parts = [], []
+        for task, size in zip(TASK_SHARES, rows, strict=True):
+            queries = rng.integers(len(self._chains[task][count]), size=size)
+            self._last.append((self._own[task, count], queries))
+            parts.append(draw_sentences(rng, self._chains[task][count], queries, examples))
+        sentences = torch.cat(parts)
+        labels = labels_of(sentences)
+        sentences[:, -1, 1:] = torch.cat([own[queries] for own, queries in self._last])
+
+        # Low light with two intermediates is what the model draws with no hint.
+        hints = torch.zeros(len(sentences), len(TASK_SHARES) + 2)
+        if not examples:
+            tasks = torch.from_numpy(np.repeat(np.arange(len(rows)), rows))
+            hints[:, : len(rows)] = nn.functional.one_hot(tasks, len(rows)) * (tasks > 0)[:, None]
+            hints[:, len(rows) :] = torch.arange(2) == count
+        return sentences.flatten(1), labels, hints
+
+    def remember(self, answers: Tensor) -> None:
+        frames = answers.cpu().view(-1, *self._last[0][0].shape[1:])
+        for (own, queries), part in zip(self._last, frames.split([len(each) for _, each in self._last]), strict=True):
+            own[queries] = part.to(own.dtype)
+
+
+def _chances(shares: Iterable[float]) -> np.ndarray:
+    values = np.array(list(shares))
+    return values / values.sum()
+
+
+class Hinted(nn.Module):
+    """With no example, nothing in a sentence says what to draw. A learnt vector does, until an adapter takes its place.
+
+    It is added to the first attention's output, where a LoRA can add the same.
+    """
+
+    def __init__(self, objective: NextCode) -> None:
+        super().__init__()
+        self.objective, self.hints = objective, nn.Parameter(torch.zeros(len(TASK_SHARES) + 2, HIDDEN))
+
+    def forward(self, inputs: Tensor, labels: Tensor, hints: Tensor) -> Tensor:
+        added = HINT_SCALE * (hints @ self.hints)[:, None]
+        with self.objective.model.model.layers[0].self_attn.o_proj.register_forward_hook(lambda *seen: seen[2] + added):
+            return self.objective(inputs, labels)
 
 
 def train_base(chains: Mapping[str, Mapping[int, Tensor]], codebook: Tensor, out: Path, work: Path) -> None:
@@ -107,37 +181,16 @@ def train_base(chains: Mapping[str, Mapping[int, Tensor]], codebook: Tensor, out
     _aim_heads(model)
     embedding, head = CodeEmbedding(codebook), CodeHead(codebook)
     model.model.embed_tokens, model.lm_head = embedding, head
-    # With no example, nothing in a sentence says what to draw. These vectors do, until an adapter takes their place.
-    model.hints = nn.Embedding.from_pretrained(torch.zeros(len(TASK_SHARES) + 3, HIDDEN), freeze=False)
-    objective, mistakes = NextCode(model, codebook, soft_labels=True), Mistakes(codebook)
+    objective, sentences = NextCode(model, codebook, soft_labels=True), Sentences(chains)
+    head.register_forward_hook(lambda *seen: sentences.remember(seen[2].argmax(1)))
 
-    def choose(rng: np.random.Generator, shares: Mapping[Any, float]) -> Any:
-        return list(shares)[rng.choice(len(shares), p=np.array(list(shares.values())) / sum(shares.values()))]
-
-    def draw(rng: np.random.Generator, task: str, examples: int, intermediates: int) -> Tensor:
-        pool = chains[task][intermediates]
-        return draw_sentences(rng, pool, rng.integers(len(pool), size=1), examples)
-
-    def draw_batch(rng: np.random.Generator, step: int) -> list[Tensor]:
-        objective.own_frames, embedding.hint = step >= TRUE_FRAME_STEPS, 0
+    def draw_batch(rng: np.random.Generator, step: int) -> Sequence[Tensor]:
         objective.distance_weight = DISTANCE_WEIGHT * (step >= DISTANCE_FROM_STEP)
-        examples, intermediates = choose(rng, OWN_LAYOUTS if objective.own_frames else TRUE_LAYOUTS)
-        rows = (12 if objective.own_frames else 16) // ((examples + 1) * (intermediates + 2))
-        if objective.own_frames and not examples:
-            task = choose(rng, TASK_SHARES)
-            sentences = torch.cat([draw(rng, task, 0, intermediates) for _ in range(rows)])
-            of_task, of_length = model.hints.weight[[3 + list(TASK_SHARES).index(task), intermediates]]
-            embedding.hint = HINT_SCALE * (of_task * (task != "low_light") + of_length * (intermediates != 2))
-        else:
-            sentences = torch.cat([draw(rng, choose(rng, TASK_SHARES), examples, intermediates) for _ in range(rows)])
-        if objective.own_frames:
-            return [sentences.flatten(1), labels_of(sentences)]
-        return [mistakes(rng, sentences).flatten(1), labels_of(sentences, every_chain=True)]
+        return sentences.draw(rng)
 
-    fit_with_muon(objective, draw_batch, PLAN, work / "base")
+    fit_with_muon(Hinted(objective), draw_batch, PLAN, work / "base")
 
-    embedding.hint = 0
-    del model.hints
+    model.cpu()
     model.model.embed_tokens = nn.Embedding.from_pretrained(embedding.weight.detach())
     model.lm_head = nn.Linear(HIDDEN, len(codebook), bias=False)
     model.lm_head.weight.data = head.weight.detach()

@@ -1,10 +1,8 @@
 """A small UNet on the tokenizer's latents, saved as a diffusers LDMPipeline."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 from diffusers import DDIMScheduler, UNet2DModel
 from torch import Tensor, nn
@@ -12,13 +10,10 @@ from torch import Tensor, nn
 from cov_engine import Tokenizer
 from cov_engine.training.loop import Plan
 
-from .data import TrainingPhotos
 from .muon import fit_with_muon
-from .pictures import Picture, mixed_picture
 
 PLAN = Plan(steps=1500, learning_rate=4e-3)
 BATCH = 32
-PICTURES = 4800
 
 
 class Velocity(nn.Module):
@@ -28,16 +23,15 @@ class Velocity(nn.Module):
 
     def forward(self, latents: Tensor) -> Tensor:
         # Inversion is most sensitive to the first, nearly clean steps, so those are drawn more often.
-        timesteps = (torch.rand(len(latents)) ** 1.5 * len(self.scheduler.betas)).long()
+        timesteps = (torch.rand(len(latents), device=latents.device) ** 1.5 * len(self.scheduler.betas)).long()
         noise = torch.randn_like(latents)
         predicted = self.unet(self.scheduler.add_noise(latents, noise, timesteps), timesteps).sample
         return (predicted.float() - self.scheduler.get_velocity(latents, noise, timesteps)).square().mean()
 
 
-def train_denoiser(photos: TrainingPhotos, frames: Sequence[Picture], out: Path, work: Path) -> None:
-    tokenizer, rng = Tokenizer.from_pretrained(out / "vqvae"), np.random.default_rng(0)
-    batches = ([mixed_picture(rng, photos, frames) for _ in range(8)] for _ in range(PICTURES // 8))
-    latents = torch.cat([tokenizer.latents(tokenizer.preprocess.to_tensor(images)) for images in batches])
+def train_denoiser(pool: Tensor, out: Path, work: Path) -> None:
+    tokenizer = Tokenizer.from_pretrained(out / "vqvae", device=pool.device)
+    latents = torch.cat([tokenizer.latents(tokenizer.preprocess.scale(part)) for part in pool.split(8)])
 
     unet = UNet2DModel(
         sample_size=16,

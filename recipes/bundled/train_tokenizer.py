@@ -1,11 +1,11 @@
 """A small VQModel, 128x128 pixels to 16x16 codes."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import torch
+from cov_kernels import load_operators
 from diffusers import VQModel
 from torch import Tensor, nn
 
@@ -13,31 +13,27 @@ from cov_engine.files import write_versioned
 from cov_engine.preprocess import PREPROCESS_FILE, Preprocess
 from cov_engine.training.loop import Plan
 
-from .data import TrainingPhotos
 from .muon import fit_with_muon
-from .pictures import SIZE, Picture, any_picture, as_image, mixed_picture
+from .pictures import SIZE
 
 PREPROCESS = Preprocess((SIZE, SIZE), gamma=0.4)
-PLAN = Plan(steps=9000, learning_rate=2e-3, warmup=0.02)
-TASKS_PLAN = Plan(steps=2000, learning_rate=8e-4, seed=1)
-BATCH = 8
+PLAN = Plan(steps=6000, learning_rate=3e-3, warmup=0.02, save_every=500)
+PICTURES, BATCH = 64000, 96
 CODES, WIDTH = 4096, 8
-UNQUANTISED_STEPS = 1500  # Noise stands in for the codebook until the latents have settled.
-DECAY = 0.99
+UNQUANTISED_STEPS = 500  # Noise stands in for the codebook until the latents have settled.
+DECAY = 0.97
 
 
 class Reconstruction(nn.Module):
     """Straight-through quantisation, with a codebook that follows the latents by running k-means."""
 
-    step: Tensor
     counts: Tensor
     sums: Tensor
 
-    def __init__(self, model: VQModel) -> None:
+    def __init__(self, model: VQModel, device: torch.device) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.ops, self.quantised = model, load_operators("auto", device), False
         model.quantize.requires_grad_(False)
-        self.register_buffer("step", torch.tensor(0))
         self.register_buffer("counts", torch.zeros(CODES))
         self.register_buffer("sums", torch.zeros(CODES, WIDTH))
 
@@ -45,30 +41,29 @@ class Reconstruction(nn.Module):
         return self.model.quantize.embedding.weight.copy_(self.sums / self.counts.clamp(min=1e-9)[:, None])
 
     @torch.no_grad()
-    @torch.autocast("cpu", enabled=False)
     def quantise(self, vectors: Tensor, weights: Tensor) -> Tensor:
         usual = len(vectors) / CODES
         unused = (self.counts < 0.04 * usual).nonzero()[: len(vectors) // 8, 0]
         self.counts[unused] = 0.3 * usual
         self.sums[unused] = 0.3 * usual * vectors[weights.multinomial(len(vectors))[: len(unused)]]
         codebook = self.update_codebook()
-        codes = torch.addmm(codebook.square().sum(1), vectors, codebook.T, alpha=-2).min(1).indices
-        self.counts.lerp_(codes.bincount(weights, minlength=CODES), 1 - DECAY)
+        codes = torch.empty_like(weights, dtype=torch.int32)
+        self.ops.nearest_code(vectors.detach().contiguous(), self.ops.pack_codebook(codebook.detach()), codes)
+        self.counts.lerp_(torch.zeros_like(self.counts).index_add_(0, codes, weights), 1 - DECAY)
         self.sums.lerp_(torch.zeros_like(self.sums).index_add_(0, codes, vectors * weights[:, None]), 1 - DECAY)
         return codebook[codes]
 
     def forward(self, pixels: Tensor) -> Tensor:
-        self.step += 1
         # An error in a dark picture is multiplied when the picture is brightened, so it counts for more.
-        weight = 1 / ((pixels.mean((1, 2, 3)) + 1) / 2).clamp(min=0.17)
+        weight = 1 / ((pixels.mean((1, 2, 3)) + 1) / 2).clamp(0.17, 0.7)
         latents = self.model.encode(pixels).latents.float().permute(0, 2, 3, 1)
-        if self.step < UNQUANTISED_STEPS:
+        if not self.quantised:
             snapped = latents.detach() + 0.15 * torch.randn_like(latents)
         else:
             shares = (weight / weight.mean()).repeat_interleave(latents[0, ..., 0].numel())
             snapped = self.quantise(latents.reshape(-1, WIDTH), shares).view(latents.shape)
         passed = (latents + (snapped - latents).detach()).permute(0, 3, 1, 2)
-        error = self.model.decode(passed, force_not_quantize=True).sample.float() - pixels
+        error = self.model.decoder(self.model.post_quant_conv(passed)).float() - pixels
 
         # Colour errors are small beside brightness errors. Without a term of their own, greens are never learnt.
         coarse = nn.functional.avg_pool2d(error, 4)
@@ -80,11 +75,11 @@ class Reconstruction(nn.Module):
         return (weight * distortion).mean() + 0.1 * commitment + 0.05 * unit_scale
 
 
-def train_tokenizer(photos: TrainingPhotos, frames: Sequence[Picture], out: Path, work: Path) -> None:
+def train_tokenizer(pool: Tensor, out: Path, work: Path) -> None:
     model = VQModel(
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
-        block_out_channels=(16, 16, 32, 64),
+        block_out_channels=(16, 32, 64, 96),
         latent_channels=WIDTH,
         sample_size=SIZE,
         num_vq_embeddings=CODES,
@@ -93,16 +88,16 @@ def train_tokenizer(photos: TrainingPhotos, frames: Sequence[Picture], out: Path
         mid_block_add_attention=False,
     )
 
-    objective = Reconstruction(model)
+    objective = Reconstruction(model, pool.device)
+    if pool.is_cuda:  # PyTorch's own GroupNorm leaves a GPU idle when there is only one group.
+        model.encoder.compile(dynamic=False)
+        model.decoder.compile(dynamic=False)
 
-    def draw_photos(rng: np.random.Generator, step: int) -> list[Tensor]:
-        return [PREPROCESS.to_tensor([as_image(any_picture(rng, photos)) for _ in range(BATCH)])]
+    def draw_batch(rng: np.random.Generator, step: int) -> list[Tensor]:
+        objective.quantised = step >= UNQUANTISED_STEPS
+        return [PREPROCESS.scale(pool[rng.integers(len(pool), size=BATCH)])]
 
-    def draw_everything(rng: np.random.Generator, step: int) -> list[Tensor]:
-        return [PREPROCESS.to_tensor([mixed_picture(rng, photos, frames) for _ in range(BATCH)])]
-
-    fit_with_muon(objective, draw_photos, PLAN, work / "tokenizer")
-    fit_with_muon(objective, draw_everything, TASKS_PLAN, work / "tokenizer-tasks")
+    fit_with_muon(objective, draw_batch, PLAN, work / "tokenizer")
     objective.update_codebook()
     model.half().save_pretrained(out)
     write_versioned(out / PREPROCESS_FILE, asdict(PREPROCESS))

@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from cov_engine import Tokenizer
 from cov_engine.devices import pick_device
@@ -13,7 +14,7 @@ from cov_engine.devices import pick_device
 from .compare_chains import compare_chains
 from .data import TrainingPhotos
 from .datasets import write_datasets
-from .edge_teacher import train_teacher, write_taught_edges
+from .edge_teacher import edge_pictures, train_teacher, write_taught_edges
 from .pictures import picture_pool, task_pairs
 from .sources import drawn_data
 from .stages import prepare_shards, score, train_adapters, train_base_on_shards
@@ -35,17 +36,20 @@ def main() -> None:
     logging.getLogger("cov_engine.training").setLevel(logging.INFO)
 
     photos = cache(partial(TrainingPhotos.read, data))
-    pool = cache(lambda: picture_pool(photos(), drawn_data(data, work / "data"), PICTURES))
+    teacher = cache(lambda: train_teacher(task_pairs(drawn_data(data, work / "data")[:1])["edge"], work))
+
+    def pool(count: int) -> Tensor:
+        edges = edge_pictures(teacher(), photos(), count // 8)
+        return torch.cat([edges, picture_pool(photos(), drawn_data(data, work / "data"), count - len(edges))])
 
     def edges() -> None:
         tokenizer = Tokenizer.from_pretrained(out / "diffusion" / "vqvae", device=pick_device(None))
-        teacher = train_teacher(task_pairs(drawn_data(data, work / "data")[:1])["edge"], tokenizer, work)
-        write_taught_edges(teacher, tokenizer, photos(), work / "data")
+        write_taught_edges(teacher(), tokenizer, photos(), work / "data")
 
     stages = {
         "datasets": lambda: write_datasets(photos(), data, work / "data"),
-        "tokenizer": lambda: train_tokenizer(pool(), out / "diffusion" / "vqvae", work),
-        "denoiser": lambda: train_denoiser(pool()[:4800], out / "diffusion", work),
+        "tokenizer": lambda: train_tokenizer(pool(PICTURES), teacher(), out / "diffusion" / "vqvae", work),
+        "denoiser": lambda: train_denoiser(pool(PICTURES // 8), out / "diffusion", work),
         "edges": edges,
         "shards": lambda: prepare_shards(data, out, work),
         "base": lambda: train_base_on_shards(data, out, work),

@@ -1,6 +1,6 @@
 """BSDS's 200 photos are too few for the LVM to learn edges from, so a small network learns them and labels more.
 
-It sees a photo as the tokenizer redraws it. Its labels then depend on the codes alone, which are all that the LVM gets.
+The tokenizer also learns from it which contours to keep.
 """
 
 from collections.abc import Sequence
@@ -17,16 +17,16 @@ from cov_engine.training.loop import Plan, fit
 from .data import Pair, TrainingPhotos
 from .datasets import save
 from .parallel import seeded
-from .pictures import as_image, crops, photo, stacked
+from .pictures import PREPROCESS, as_image, crops, photo, stacked
 from .sources import PART_PAIRS, PARTS
 
 PLAN = Plan(steps=1500, learning_rate=3e-3, weight_decay=0.05, save_every=1500)
-CROPS, BATCH, WIDTH = 8000, 32, 32
-FAINTEST, DARKEST = 0.12, 0.55  # Of the teacher's output. Faint haze is cut: the tokenizer would draw it as lines.
+CROPS, BATCH, WIDTH = 12000, 32, 32
+FAINTEST, DARKEST = 0.12, 0.7  # Of the teacher's output. Faint haze is cut: the tokenizer would draw it as lines.
 
 
 def _block(inputs: int, outputs: int, stride: int = 1, dilation: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(inputs, outputs, 3, stride, dilation, dilation, bias=False, padding_mode="replicate")
+    convolution = nn.Conv2d(inputs, outputs, 3, stride, dilation, dilation, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
 
 
@@ -56,31 +56,41 @@ class Teacher(nn.Module):
         return (255 * (1 - darkness.clamp(0, 1))).round().byte()
 
 
-def redraw(tokenizer: Tokenizer, pictures: Tensor) -> Tensor:
+def _redraw(tokenizer: Tokenizer, pictures: Tensor) -> Tensor:
     return tokenizer.pixels(tokenizer.quantise(tokenizer.latents(tokenizer.preprocess.scale(pictures))))
 
 
-def train_teacher(pairs: Sequence[Pair], tokenizer: Tokenizer, work: Path) -> Teacher:
+def train_teacher(pairs: Sequence[Pair], work: Path) -> Teacher:
     def crop(rng: np.random.Generator, _: int) -> np.ndarray:
         source, target = crops(rng, *pairs[int(rng.integers(len(pairs)))], smallest=0.7)
         source = source[..., rng.permutation(3)] ** rng.uniform(0.7, 1.4) if rng.random() < 0.5 else source
         return np.rot90(np.asarray(as_image(np.dstack([source, target[..., 0]]))), int(rng.integers(4)))
 
     made = stacked(crop, CROPS, 4)
-    redrawn = torch.cat([redraw(tokenizer, part[..., :3]).bfloat16() for part in made.split(BATCH)])
 
     def draw_batch(rng: np.random.Generator, _: int) -> list[Tensor]:
-        chosen = rng.integers(CROPS, size=BATCH)
-        return [redrawn[chosen], 1 - made[chosen, ..., 3] / 255]
+        chosen = made[rng.integers(CROPS, size=BATCH)]
+        return [PREPROCESS.scale(chosen[..., :3]), 1 - chosen[..., 3] / 255]
 
     teacher = Teacher()
     fit(teacher, draw_batch, PLAN, work / "teacher")
-    return teacher
+    return teacher.requires_grad_(False)
+
+
+def _photos(photos: TrainingPhotos, count: int, seed: int) -> Tensor:
+    return stacked(lambda rng, _: as_image(photo(rng, photos, smallest=0.5)), count, seed)
+
+
+def edge_pictures(teacher: Teacher, photos: TrainingPhotos, count: int) -> Tensor:
+    """For the tokenizer to learn to draw."""
+    labels = [teacher.label(PREPROCESS.scale(part)) for part in _photos(photos, count, 6).split(4 * BATCH)]
+    return torch.cat(labels)[..., None].expand(-1, -1, -1, 3)
 
 
 def write_taught_edges(teacher: Teacher, tokenizer: Tokenizer, photos: TrainingPhotos, out: Path) -> None:
-    pictures = stacked(lambda rng, _: as_image(photo(rng, photos, smallest=0.5)), PARTS * PART_PAIRS, 5)
-    labels = torch.cat([teacher.label(redraw(tokenizer, part)) for part in pictures.split(4 * BATCH)])
+    """It labels a photo as the tokenizer redraws it. A label then depends on the codes, which are all the LVM gets."""
+    pictures = _photos(photos, PARTS * PART_PAIRS, 5)
+    labels = torch.cat([teacher.label(_redraw(tokenizer, part)) for part in pictures.split(4 * BATCH)])
     sides = {"sources": pictures.cpu().numpy(), "targets": labels.cpu().numpy()}
 
     def write(_: object, number: int) -> None:

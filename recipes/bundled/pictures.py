@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFilter
-from scipy import ndimage, optimize
+from scipy import optimize
 from torch import Tensor
 
 from cov_engine.devices import pick_device
+from cov_engine.preprocess import Preprocess
 from cov_engine.tasks import get_task
 from cov_engine.tasks.datasets import Item
 from cov_engine.tasks.task import Task
@@ -19,6 +20,7 @@ from .parallel import seeded
 from .sources import Data
 
 SIZE = 128
+PREPROCESS = Preprocess((SIZE, SIZE), gamma=0.4)
 TARGET_BRIGHTNESS = 0.45  # The median of LoL's bright photos.
 
 Picture = np.ndarray
@@ -72,14 +74,6 @@ def negative(picture: Picture) -> Picture:
     return 1 - picture
 
 
-def outline(rng: np.random.Generator, picture: Picture) -> Picture:
-    """Its strongest edges as soft lines, as an edge detector draws them."""
-    slopes = [ndimage.gaussian_gradient_magnitude(picture[..., channel], rng.uniform(1.2, 1.8)) for channel in range(3)]
-    slope = np.sqrt(np.mean(np.square(slopes), 0))
-    ridges = (slope - rng.uniform(0.6, 1) * ndimage.gaussian_filter(slope, 3) - 0.004).clip(0)
-    return np.dstack([1 - (ridges * rng.uniform(0.5, 1) / max(0.01, np.quantile(ridges, 0.99))).clip(0, 1)] * 3)
-
-
 def drawing(rng: np.random.Generator) -> Picture:
     """Flat shapes and strokes, so that the codebook can also spell masks, skeletons and normal maps."""
 
@@ -106,17 +100,15 @@ def _blend(rng: np.random.Generator, source: Picture, target: Picture, chances: 
 def any_picture(rng: np.random.Generator, photos: TrainingPhotos, pairs: Mapping[str, Sequence[Pair]]) -> Picture:
     """Something that the model has to read or draw. `pairs` are those of the tasks whose targets are not photos."""
     kind = rng.random()
-    if kind < 0.5:
+    if kind < 0.55:
         return _blend(rng, *low_light_pair(rng, photos), [0.48, 0.42, 0.1])
-    if kind < 0.66:
+    if kind < 0.78:
         return photo(rng, photos)
-    if kind < 0.68:
+    if kind < 0.8:
         return (grey, negative)[rng.choice(2, p=[0.8, 0.2])](photo(rng, photos))
-    if kind < 0.69:
+    if kind < 0.81:
         return drawing(rng)
-    if kind < 0.77:
-        return outline(rng, photo(rng, photos))
-    of_task = pairs["edge" if kind < 0.86 else rng.choice([task for task in pairs if task != "edge"])]
+    of_task = pairs[rng.choice(list(pairs))]
     source, target = crops(rng, *of_task[int(rng.integers(len(of_task)))], smallest=0.65)
     return _blend(rng, source, target, [0.1, 0.8, 0.1])
 

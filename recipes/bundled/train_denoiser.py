@@ -31,7 +31,7 @@ class Velocity(nn.Module):
 
 def train_denoiser(pool: Tensor, out: Path, work: Path) -> None:
     tokenizer = Tokenizer.from_pretrained(out / "vqvae", device=pool.device)
-    latents = torch.cat([tokenizer.latents(tokenizer.preprocess.scale(part)) for part in pool.split(8)])
+    latents = torch.cat([tokenizer.latents(tokenizer.preprocess.scale(part)) for part in pool.split(32)])
 
     unet = UNet2DModel(
         sample_size=16,

@@ -10,13 +10,13 @@ from diffusers import VQModel
 from torch import Tensor, nn
 
 from cov_engine.files import write_versioned
-from cov_engine.preprocess import PREPROCESS_FILE, Preprocess
+from cov_engine.preprocess import PREPROCESS_FILE
 from cov_engine.training.loop import Plan
 
+from .edge_teacher import Teacher
 from .muon import fit_with_muon
-from .pictures import SIZE
+from .pictures import PREPROCESS, SIZE
 
-PREPROCESS = Preprocess((SIZE, SIZE), gamma=0.4)
 PLAN = Plan(steps=6000, learning_rate=3e-3, warmup=0.02, save_every=500)
 PICTURES, BATCH = 64000, 96
 CODES, WIDTH = 4096, 8
@@ -30,9 +30,10 @@ class Reconstruction(nn.Module):
     counts: Tensor
     sums: Tensor
 
-    def __init__(self, model: VQModel, device: torch.device) -> None:
+    def __init__(self, model: VQModel, teacher: Teacher, device: torch.device) -> None:
         super().__init__()
         self.model, self.ops, self.quantised = model, load_operators("auto", device), False
+        self.contours = teacher.logits  # Not the module, which would be trained along.
         model.quantize.requires_grad_(False)
         self.register_buffer("counts", torch.zeros(CODES))
         self.register_buffer("sums", torch.zeros(CODES, WIDTH))
@@ -63,19 +64,23 @@ class Reconstruction(nn.Module):
             shares = (weight / weight.mean()).repeat_interleave(latents[0, ..., 0].numel())
             snapped = self.quantise(latents.reshape(-1, WIDTH), shares).view(latents.shape)
         passed = (latents + (snapped - latents).detach()).permute(0, 3, 1, 2)
-        error = self.model.decoder(self.model.post_quant_conv(passed)).float() - pixels
+        drawn = self.model.decoder(self.model.post_quant_conv(passed)).float()
+        error = drawn - pixels
 
         # Colour errors are small beside brightness errors. Without a term of their own, greens are never learnt.
-        coarse = nn.functional.avg_pool2d(error, 4)
         red, green, blue = nn.functional.avg_pool2d(error, 8).unbind(1)
-        colour = torch.stack([red - blue, 2 * green - red - blue], 1)
-        distortion = sum(part.square().mean((1, 2, 3)).sqrt() for part in (error, coarse, 0.7 * colour))
+        colour = 0.5 * torch.stack([red - blue, 2 * green - red - blue], 1)
+        contours = (
+            0.5 * (self.contours(drawn).sigmoid() - self.contours(pixels).sigmoid()) * (weight < 2)[:, None, None]
+        )
+        parts = (error, nn.functional.avg_pool2d(error, 2), colour, contours)
+        distortion = sum((part.square().flatten(1).mean(1) + 1e-8).sqrt() for part in parts)
         commitment = (latents - snapped).square().mean()
         unit_scale = (latents.square().mean() - 1).square() + latents.mean((0, 1, 2)).square().mean()
         return (weight * distortion).mean() + 0.1 * commitment + 0.05 * unit_scale
 
 
-def train_tokenizer(pool: Tensor, out: Path, work: Path) -> None:
+def train_tokenizer(pool: Tensor, teacher: Teacher, out: Path, work: Path) -> None:
     model = VQModel(
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
@@ -88,7 +93,7 @@ def train_tokenizer(pool: Tensor, out: Path, work: Path) -> None:
         mid_block_add_attention=False,
     )
 
-    objective = Reconstruction(model, pool.device)
+    objective = Reconstruction(model, teacher, pool.device)
     if pool.is_cuda:  # PyTorch's own GroupNorm leaves a GPU idle when there is only one group.
         model.encoder.compile(dynamic=False)
         model.decoder.compile(dynamic=False)

@@ -8,7 +8,13 @@ find_package(Threads REQUIRED)
 # NO_EXTRAS: link-time optimisation would mix code built for different instruction sets.
 pybind11_add_module(_cpu NO_EXTRAS csrc/bindings.cpp csrc/program.cpp csrc/isa/portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(_cpu PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)
+  target_sources(_cpu PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp csrc/isa/avx512_vnni.cpp)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavxvnni HAS_AVX_VNNI) # From GCC 11 and Clang 12.
+  if(HAS_AVX_VNNI)
+    target_sources(_cpu PRIVATE csrc/isa/avx_vnni.cpp)
+    target_compile_definitions(_cpu PRIVATE COV_AVX_VNNI)
+  endif()
 endif()
 target_compile_features(_cpu PRIVATE cxx_std_17)
 # Kernels fuse multiplies and adds themselves, so that a row rounds alike in every tile shape.

@@ -19,7 +19,7 @@ constexpr Index kLine = 16;      // Floats in a cache line. Added to a stride, i
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
-enum class Format { f32, f16, bf16 };
+enum class Format { f32, f16, bf16, int8, int4 };
 struct Half {
   std::uint16_t bits;
 };
@@ -27,7 +27,28 @@ struct Brain {
   std::uint16_t bits;
 };
 
-// [groups, inputs, kGroup]. In a gated weight, each group is half gate and half up.
+constexpr bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
+constexpr int bits_of(Format integer) { return integer == Format::int8 ? 8 : 4; }
+
+// The inputs that share a scale: 32 in int8 and 64 in int4.
+constexpr int kBlockWords = 8;
+constexpr int block_inputs(int bits) { return kBlockWords * 32 / bits; }
+
+// A group's integer weights for one block of inputs. A weight is (code - 2 ^ (bits - 1)) * scale.
+// A word holds one output's next 32 / bits codes: the first half of them in its even fields, the rest in its odd ones.
+struct WeightBlock {
+  Brain scales[kGroup];
+  std::uint32_t words[kBlockWords][kGroup];
+};
+
+// One row's activations for the same inputs, as signed codes twice as wide as the weights'.
+struct InputBlock {
+  std::int32_t words[2 * kBlockWords];
+  std::int32_t start;  // Where a running sum starts, so that the weights' offset cancels.
+  float scale;
+};
+
+// [groups, inputs, kGroup] floats, or [groups, blocks] WeightBlocks. In a gated weight, a group is half gate, half up.
 struct Weight {
   const void* data;
   const float* bias;  // In the groups' order, or null.
@@ -99,6 +120,14 @@ struct Linear {
   Weight weight;
   float* out;
   Index rows;
+  std::vector<InputBlock>* codes;  // For an integer weight: [rows, blocks], written by `quantise`.
+};
+
+struct Pack {
+  std::vector<const void*> rows;  // The row of weights for each place in each group, or null for padding.
+  Format from, to;
+  Index inputs;
+  void* out;
 };
 
 struct RopeCache {
@@ -148,6 +177,8 @@ struct Kernels {
   Step (*ddim_step)(const DdimStep&);
   Step (*embed)(const Embed&);
   Step (*rms_norm)(const RmsNorm&);
+  Step (*pack)(const Pack&);
+  Step (*quantise)(const Linear&);
   Step (*linear)(const Linear&);
   Step (*rope_cache)(const RopeCache&);
   Step (*attention)(const Attention&);
@@ -162,7 +193,13 @@ extern const Kernels kernels;
 namespace avx2 {
 extern const Kernels kernels;
 }
+namespace avx_vnni {
+extern const Kernels kernels;
+}
 namespace avx512 {
+extern const Kernels kernels;
+}
+namespace avx512_vnni {
 extern const Kernels kernels;
 }
 

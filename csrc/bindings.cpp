@@ -3,6 +3,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include <optional>
 #include <string>
 #include <tuple>
@@ -15,20 +19,34 @@ using namespace cov;
 namespace {
 
 using Array = py::array;
-using WeightArrays = std::tuple<Array, std::optional<Array>, Index, bool>;  // Groups, bias, outputs, gated.
-using CacheArrays = std::tuple<Array, Array, Array>;                        // Keys, values, page table.
+using FormatName = std::optional<std::string>;                                          // None for floats.
+using WeightArrays = std::tuple<Array, std::optional<Array>, Index, bool, FormatName>;  // Groups, bias, outputs, gated.
+using CacheArrays = std::tuple<Array, Array, Array>;                                    // Keys, values, page table.
 constexpr Index kAny = -1;
 
 // The instruction sets that this processor runs, fastest first.
-std::vector<std::pair<std::string, const Kernels*>> supported() {
+std::vector<std::pair<std::string, const Kernels*>> find_supported() {
   std::vector<std::pair<std::string, const Kernels*>> sets;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) sets.emplace_back("avx512", &avx512::kernels);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+      if (__builtin_cpu_supports("avx512vnni")) sets.emplace_back("avx512_vnni", &avx512_vnni::kernels);
+      sets.emplace_back("avx512", &avx512::kernels);
+    }
+#ifdef COV_AVX_VNNI
+    unsigned a, b, c, d;  // Clang before 18 has no name for this bit.
+    if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) sets.emplace_back("avx_vnni", &avx_vnni::kernels);
+#endif
     sets.emplace_back("avx2", &avx2::kernels);
   }
 #endif
   sets.emplace_back("portable", &portable::kernels);
+  return sets;
+}
+
+// Asked once, because a virtual machine traps every CPUID.
+const auto& supported() {
+  static const auto sets = find_supported();
   return sets;
 }
 
@@ -41,6 +59,18 @@ Format format_of(const Array& array) {
   const char code = array.dtype().char_();
   require(code == 'f' || code == 'e' || code == 'H', "weights and caches must be float32, float16 or bfloat16");
   return code == 'f' ? Format::f32 : code == 'e' ? Format::f16 : Format::bf16;
+}
+
+Format integer_format(const std::string& name) {
+  require(name == "int8" || name == "int4", "the cpu backend has the formats int8 and int4, not " + name);
+  return name == "int8" ? Format::int8 : Format::int4;
+}
+
+// Of a packed weight's array: floats, or the bytes of its blocks.
+std::vector<Index> packed_shape(Index outputs, Index inputs, bool gated, const FormatName& format) {
+  const Index groups = ceil_div(outputs, gated ? kGroup / 2 : kGroup);
+  if (!format) return {groups, inputs, kGroup};
+  return {groups, ceil_div(inputs, block_inputs(bits_of(integer_format(*format)))), sizeof(WeightBlock)};
 }
 
 class Program {
@@ -75,9 +105,8 @@ class Program {
 
   void embed(Array tokens, Array positions, WeightArrays table, Array out) {
     Embed a{};
-    a.table = weight(table);
-    require(!a.table.gated, "an embedding table cannot be gated");
-    a.out = inout<float>("out", out, {kAny, a.table.inputs});
+    a.out = inout<float>("out", out, {kAny, kAny});
+    a.table = plain_weight(table, out.shape(1));
     a.window = window(positions, out.shape(0));
     a.tokens = in<std::int32_t>("tokens", tokens, {a.window.batch, kAny});
     a.capacity = tokens.shape(1);
@@ -93,9 +122,38 @@ class Program {
   }
 
   void linear(Array x, WeightArrays arrays, Array out) {
-    const Weight w = weight(arrays);
-    const float* input = in<float>("x", x, {kAny, w.inputs});
-    steps_.push_back(kernels_->linear({input, w, inout<float>("out", out, {x.shape(0), w.outputs}), x.shape(0)}));
+    Linear a{};
+    a.x = in<float>("x", x, {kAny, kAny});
+    a.weight = weight(arrays, x.shape(1));
+    a.rows = x.shape(0), a.codes = &codes_;
+    a.out = inout<float>("out", out, {a.rows, a.weight.outputs});
+    if (is_integer(a.weight.format)) {
+      codes_.resize(std::max<std::size_t>(codes_.size(), a.rows * std::get<0>(arrays).shape(1)));
+      steps_.push_back(kernels_->quantise(a));
+    }
+    steps_.push_back(kernels_->linear(a));
+  }
+
+  void pack(std::vector<Array> matrices, bool gated, FormatName format, Array out) {
+    require(!matrices.empty(), "a weight needs at least one matrix");
+    Pack a{};
+    a.inputs = hold("a matrix", matrices[0], {kAny, kAny}).shape(1), a.from = format_of(matrices[0]);
+    a.to = format ? integer_format(*format) : a.from;
+    std::vector<const void*> rows;
+    for (Array& matrix : matrices) {
+      require(format_of(hold("a matrix", matrix, {kAny, a.inputs})) == a.from, "the matrices must be of one type");
+      for (Index row = 0; row < matrix.shape(0); ++row) rows.push_back(matrix.data(row));
+    }
+    require(!gated || rows.size() % 2 == 0, "a gated weight needs as many up rows as gate rows");
+    const Index outputs = rows.size() / (1 + gated), width = kGroup / (1 + gated);
+    a.out = hold("out", out, packed_shape(outputs, a.inputs, gated, format)).mutable_data();
+    require(stored_format(out, format) == a.to, "out must be of the matrices' type");
+    a.rows.resize(out.shape(0) * kGroup);
+    for (Index row = 0; row < Index(rows.size()); ++row) {
+      const Index output = row % outputs;
+      a.rows[output / width * kGroup + row / outputs * width + output % width] = rows[row];
+    }
+    steps_.push_back(kernels_->pack(a));
   }
 
   void rope_cache(Array qkv, Array positions, Array rotation, CacheArrays arrays) {
@@ -142,26 +200,25 @@ class Program {
   }
 
   void nearest_code(Array vectors, WeightArrays codebook, Array out) {
-    const Weight w = weight(codebook);
-    require(!w.gated, "a codebook cannot be gated");
-    const float* input = in<float>("vectors", vectors, {kAny, w.inputs});
+    const float* input = in<float>("vectors", vectors, {kAny, kAny});
+    const Weight w = plain_weight(codebook, vectors.shape(1));
     const Index rows = vectors.shape(0);
     steps_.push_back(kernels_->nearest_code({input, w, inout<std::int32_t>("out", out, {rows}), rows}));
   }
 
  private:
-  using Shape = std::initializer_list<Index>;
+  using Shape = const std::vector<Index>&;
 
   // Checks the layout, and keeps the array alive as long as the program.
   Array& hold(const char* name, Array& array, Shape shape) {
     bool fits = array.ndim() == Index(shape.size());
     for (Index axis = 0; fits && axis < array.ndim(); ++axis) {
-      const Index wanted = shape.begin()[axis];
+      const Index wanted = shape[axis];
       fits = wanted == kAny ? array.shape(axis) > 0 : array.shape(axis) == wanted;
     }
     if (!fits) {
-      throw std::invalid_argument(py::str("{} has shape {}, not {} (-1 is any size above 0)")
-                                      .format(name, array.attr("shape"), std::vector<Index>(shape)));
+      throw std::invalid_argument(
+          py::str("{} has shape {}, not {} (-1 is any size above 0)").format(name, array.attr("shape"), shape));
     }
     if (!(array.flags() & Array::c_style)) throw std::invalid_argument(std::string(name) + " must be contiguous");
     held_.push_back(array);
@@ -188,13 +245,26 @@ class Program {
     return {data, positions.shape(0), rows / positions.shape(0)};
   }
 
-  Weight weight(WeightArrays& arrays) {
-    auto& [packed, bias, outputs, gated] = arrays;
+  static Format stored_format(const Array& packed, const FormatName& format) {
+    require(!format || packed.dtype().char_() == 'B', "an integer weight must be uint8");
+    return format ? integer_format(*format) : format_of(packed);
+  }
+
+  // `inputs` is the width of the rows that it is to meet.
+  Weight weight(WeightArrays& arrays, Index inputs) {
+    auto& [packed, bias, outputs, gated, format] = arrays;
     require(outputs > 0, "a weight needs at least one output");
-    const Index groups = ceil_div(outputs, gated ? kGroup / 2 : kGroup);
-    const void* data = hold("weight", packed, {groups, kAny, kGroup}).data();
+    const std::string name = "the weight for rows of " + std::to_string(inputs);
+    const void* data = hold(name.c_str(), packed, packed_shape(outputs, inputs, gated, format)).data();
+    const Index groups = packed.shape(0);
     const float* offsets = bias ? in<float>("bias", *bias, {groups * kGroup}) : nullptr;
-    return {data, offsets, format_of(packed), groups, packed.shape(1), outputs, gated};
+    return {data, offsets, stored_format(packed, format), groups, inputs, outputs, gated};
+  }
+
+  Weight plain_weight(WeightArrays& arrays, Index inputs) {
+    const Weight w = weight(arrays, inputs);
+    require(!w.gated && !is_integer(w.format), "a table can be neither gated nor quantised");
+    return w;
   }
 
   Cache cache(CacheArrays& arrays, Index batch) {
@@ -219,12 +289,13 @@ class Program {
   const Kernels* kernels_ = nullptr;
   std::vector<Step> steps_;
   std::vector<Array> held_;
+  std::vector<InputBlock> codes_;  // Steps run one after another, so all of them share it.
 };
 
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
-  module.attr("GROUP") = kGroup;
+  module.def("packed_shape", packed_shape);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& set : supported()) names.push_back(set.first);
@@ -237,6 +308,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("ddim_step", &Program::ddim_step)
       .def("embed", &Program::embed)
       .def("rms_norm", &Program::rms_norm)
+      .def("pack", &Program::pack)
       .def("linear", &Program::linear)
       .def("rope_cache", &Program::rope_cache)
       .def("attention", &Program::attention)

@@ -1,32 +1,20 @@
-#include <immintrin.h>
+#include "target.h"
 
-#include "../arguments.h"
-
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx2,fma,f16c")
-#endif
+COV_BEGIN_TARGET("avx2,fma,f16c")
 
 namespace cov::avx2 {
 
-constexpr int kLanes = 8;
-constexpr int kSums = 12;
-using Vec = float __attribute__((vector_size(32)));
-using Ints = std::int32_t __attribute__((vector_size(32)));
+#include "ymm.h"
 
-inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-inline Vec load(const Half* p) { return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))); }
-inline Vec load(const Brain* p) {
-  return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))), 16);
+constexpr bool kShortSums = true;
+
+inline Ints dot_shorts(Ints sums, Ints w, Ints x) { return sums + (Ints)_mm256_madd_epi16((__m256i)w, (__m256i)x); }
+inline Ints dot_bytes(Ints sums, Ints w, Ints x) {
+  return (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
 }
-inline void narrow(Half* p, float value) { p->bits = _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
-inline float widen(Half value) { return _cvtsh_ss(value.bits); }
 
 #include "../operators/all.h"
 
 }  // namespace cov::avx2
 
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
+COV_END_TARGET

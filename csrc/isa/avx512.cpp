@@ -1,35 +1,20 @@
-#include <immintrin.h>
+#include "target.h"
 
-#include "../arguments.h"
-
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx512f,avx2,fma,f16c")
-// GCC 12 warns about its own intrinsics' deliberately undefined vectors.
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#endif
+COV_BEGIN_TARGET("avx512f,avx512bw,avx2,fma,f16c")
 
 namespace cov::avx512 {
 
-constexpr int kLanes = 16;
-constexpr int kSums = 24;  // Registers that a tile may fill with running sums.
-using Vec = float __attribute__((vector_size(64)));
-using Ints = std::int32_t __attribute__((vector_size(64)));
+#include "zmm.h"
 
-inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-inline Vec load(const Half* p) { return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p))); }
-inline Vec load(const Brain* p) {
-  return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p))), 16);
+constexpr bool kShortSums = true;
+
+inline Ints dot_shorts(Ints sums, Ints w, Ints x) { return sums + (Ints)_mm512_madd_epi16((__m512i)w, (__m512i)x); }
+inline Ints dot_bytes(Ints sums, Ints w, Ints x) {
+  return (Ints)_mm512_add_epi16((__m512i)sums, _mm512_maddubs_epi16((__m512i)w, (__m512i)x));
 }
-inline void narrow(Half* p, float value) { p->bits = _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
-inline float widen(Half value) { return _cvtsh_ss(value.bits); }
 
 #include "../operators/all.h"
 
 }  // namespace cov::avx512
 
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
+COV_END_TARGET

@@ -1,6 +1,8 @@
 // Four lanes: NEON on 64-bit Arm, and the compiler's generic vectors everywhere else.
 #ifdef __aarch64__
 #include <arm_neon.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 #include "../arguments.h"
@@ -56,6 +58,35 @@ inline float widen(Half value) {
   const Half lanes[kLanes] = {value};
   return load(lanes)[0];
 }
+
+inline Ints dot_shorts(Ints sums, Ints w, Ints x) {
+#if defined(__aarch64__)
+  const int16x8_t a = (int16x8_t)w, b = (int16x8_t)x;
+  return sums + (Ints)vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+#elif defined(__SSE2__)
+  return sums + (Ints)_mm_madd_epi16((__m128i)w, (__m128i)x);
+#else
+  const auto low = [](Ints pairs) { return (Ints)((Words)pairs << 16) >> 16; };
+  return sums + low(w) * low(x) + (w >> 16) * (x >> 16);
+#endif
+}
+
+#if defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kShortSums = false;
+
+inline Ints dot_bytes(Ints sums, Ints w, Ints x) {
+  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)w, (int8x16_t)x);
+}
+#else
+constexpr bool kShortSums = true;
+
+inline Ints dot_bytes(Ints sums, Ints w, Ints x) {
+  using Pairs = std::uint16_t __attribute__((vector_size(16)));
+  using SignedPairs = std::int16_t __attribute__((vector_size(16)));
+  const auto high = [](Pairs bytes) { return (Pairs)((SignedPairs)bytes >> 8); };
+  return (Ints)((Pairs)sums + ((Pairs)w & 0xff) * high((Pairs)x << 8) + ((Pairs)w >> 8) * high((Pairs)x));
+}
+#endif
 
 #include "../operators/all.h"
 

@@ -2,16 +2,20 @@
 // clang-format off
 #include "vector.h"
 #include "tile.h"
+#include "integer_tile.h"
 #include "accept.h"
 #include "attention.h"
 #include "ddim_step.h"
 #include "embed.h"
 #include "linear.h"
 #include "nearest_code.h"
+#include "pack.h"
+#include "quantise.h"
 #include "rms_norm.h"
 #include "rope_cache.h"
 #include "sample.h"
 #include "slerp.h"
 // clang-format on
 
-const Kernels kernels{slerp, ddim_step, embed, rms_norm, linear, rope_cache, attention, sample, accept, nearest_code};
+const Kernels kernels{slerp,  ddim_step,  embed,     rms_norm, pack,   quantise,
+                      linear, rope_cache, attention, sample,   accept, nearest_code};

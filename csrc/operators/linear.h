@@ -14,7 +14,12 @@ inline Step linear(const Linear& a) {
   const auto run = [=](Index task, float* sums) {
     const Index top = task / w.groups * kLinearRows, rows = std::min(kLinearRows, a.rows - top);
     const Index group = task % w.groups, count = std::min(width, w.outputs - group * width);
-    multiply_group(a.x + top * w.inputs, rows, w, group, sums, kGroup);
+    if (is_integer(w.format)) {
+      const InputBlock* x = a.codes->data() + top * ceil_div(w.inputs, block_inputs(bits_of(w.format)));
+      with_bits(w.format, [&](auto bits) { multiply_group<bits()>(x, rows, w, group, sums); });
+    } else {
+      multiply_group(a.x + top * w.inputs, rows, w, group, sums, kGroup);
+    }
     for (Index r = 0; r < rows; ++r) {
       if (w.gated) swiglu(sums + r * kGroup);
       std::memcpy(a.out + (top + r) * w.outputs + group * width, sums + r * kGroup, count * sizeof(float));

@@ -1,4 +1,4 @@
-// The one matrix kernel, under linear, both halves of attention and nearest_code.
+// The float matrix kernel, under linear, both halves of attention and nearest_code.
 //
 // Each output is a single chain of multiply-adds in the order of k, whatever the tile's shape. So a row's result has
 // the same bits alone, in a window, in a batch and in prefill.
@@ -45,33 +45,34 @@ void tile(const float* x, Index x_stride, Matrix<T> w, Index depth, float* sums,
   }
 }
 
-// Exactly `Rows` rows and any number of vectors, in the widest tiles that fit the registers.
-template <int Rows, int Vecs = kTileVecs, class T>
-void strip(const float* x, Index x_stride, Matrix<T> w, Index vecs, Index depth, float* sums, Index sums_stride,
-           bool resume) {
-  Index v = 0;
+// Covers `Rows` rows from `row` on, and the vectors from `vec` on, with the widest tiles that fit the registers.
+template <int Rows, int Vecs = kTileVecs, class Tile>
+void cover_strip(Index row, Index vec, Index vecs, const Tile& run) {
   if constexpr (Rows * Vecs <= kSums) {
-    for (; v + Vecs <= vecs; v += Vecs) {
-      tile<Rows, Vecs>(x, x_stride, w.from(v), depth, sums + v * kLanes, sums_stride, resume);
-    }
+    for (; vec + Vecs <= vecs; vec += Vecs) run(Constant<Rows>{}, Constant<Vecs>{}, row, vec);
   }
   if constexpr (Vecs > 1) {
-    constexpr int kNarrower = Vecs > 4 ? 4 : Vecs - 1;
-    if (v < vecs)
-      strip<Rows, kNarrower>(x, x_stride, w.from(v), vecs - v, depth, sums + v * kLanes, sums_stride, resume);
+    if (vec < vecs) cover_strip<Rows, (Vecs > 4 ? 4 : Vecs - 1)>(row, vec, vecs, run);
   }
 }
 
-// The same for any number of rows.
-template <int Rows = kTileRows, class T>
+// Calls `run(tile's rows, tile's vectors, first row, first vector)` until [rows, vecs] is covered.
+template <int Rows = kTileRows, class Tile>
+void cover(Index rows, Index vecs, const Tile& run, Index row = 0) {
+  for (; row + Rows <= rows; row += Rows) cover_strip<Rows>(row, 0, vecs, run);
+  if constexpr (Rows > 1) {
+    if (row < rows) cover<Rows - 1>(rows, vecs, run, row);
+  }
+}
+
+// `tile` for any number of rows and vectors.
+template <class T>
 void multiply(const float* x, Index x_stride, Index rows, Matrix<T> w, Index vecs, Index depth, float* sums,
               Index sums_stride, bool resume = false) {
-  for (; rows >= Rows; rows -= Rows, x += Rows * x_stride, sums += Rows * sums_stride) {
-    strip<Rows>(x, x_stride, w, vecs, depth, sums, sums_stride, resume);
-  }
-  if constexpr (Rows > 1) {
-    if (rows) multiply<Rows - 1>(x, x_stride, rows, w, vecs, depth, sums, sums_stride, resume);
-  }
+  cover(rows, vecs, [&](auto height, auto width, Index row, Index vec) {
+    tile<height(), width()>(x + row * x_stride, x_stride, w.from(vec), depth, sums + row * sums_stride + vec * kLanes,
+                            sums_stride, resume);
+  });
 }
 
 // sums[rows, kGroup] = x @ one group of a weight + its bias

@@ -1,24 +1,27 @@
 // Vector arithmetic and task helpers that every instruction set shares.
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kRounder = 0x1.8p23f;  // Adding it rounds to a whole number, which is then the sum's low bits.
+
+using Words = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 inline Vec splat(float value) { return value - Vec{}; }
 
-inline Vec load(const float* p) {
-  Vec value;
+template <class T>
+T read(const void* p) {
+  T value;
   std::memcpy(&value, p, sizeof value);
   return value;
 }
 
+inline Vec load(const float* p) { return read<Vec>(p); }
 inline void store(float* p, Vec value) { std::memcpy(p, &value, sizeof value); }
 inline void narrow(float* p, float value) { *p = value; }
 inline float widen(float value) { return value; }
 
 inline float widen(Brain value) {
   const std::uint32_t bits = std::uint32_t(value.bits) << 16;
-  float result;
-  std::memcpy(&result, &bits, sizeof result);
-  return result;
+  return read<float>(&bits);
 }
 
 inline float sum(Vec value) {
@@ -29,7 +32,7 @@ inline float sum(Vec value) {
 
 // Within two units in the last place. Exactly 0 below -80, which keeps slow subnormals out of later sums.
 inline Vec exp(Vec x) {
-  const Vec low = splat(-80.0f), high = splat(88.0f), rounder = splat(0x1.8p23f);
+  const Vec low = splat(-80.0f), high = splat(88.0f), rounder = splat(kRounder);
   const Vec clamped = x < low ? low : (x > high ? high : x);
   const Vec shifted = fma(clamped, splat(1.44269504f), rounder), n = shifted - rounder;
   const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
@@ -61,6 +64,15 @@ auto with_format(Format format, Body body) {
   if (format == Format::f16) return body(Half{});
   if (format == Format::bf16) return body(Brain{});
   return body(float{});
+}
+
+template <int Value>
+using Constant = std::integral_constant<int, Value>;
+
+// Calls `body` with the width of an integer format's codes.
+template <class Body>
+auto with_bits(Format format, Body body) {
+  return format == Format::int8 ? body(Constant<8>{}) : body(Constant<4>{});
 }
 
 // Runs `body(row, scratch)` for each row, in tasks large enough to be worth handing to another thread.

@@ -30,26 +30,12 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=start).view(shape)
 
 
-def _groups(matrices: Sequence[Tensor], gated: bool) -> Tensor:
-    """[groups, inputs, GROUP], padded with zeros. A gated group is half gate and half up."""
-    width = _cpu.GROUP // (1 + gated)
-    if not gated and len(matrices) > 1 and any(len(matrix) % width for matrix in matrices):
-        matrices = [torch.cat(list(matrices))]
-    groups, inputs = -(-sum(map(len, matrices)) // _cpu.GROUP), matrices[0].shape[1]
-    packed = _zeros((groups, inputs, _cpu.GROUP), matrices[0].dtype)
-    for index, matrix in enumerate(matrices):
-        place = packed.chunk(2, dim=2)[index] if gated else packed[sum(map(len, matrices[:index])) // width :]
-        whole, rest = divmod(len(matrix), width)
-        place[:whole] = matrix[: whole * width].reshape(whole, width, inputs).mT
-        if rest:
-            place[whole, :, :rest] = matrix[-rest:].T
-    return packed
-
-
 def _buffers(value: Any) -> Any:
     """The same memory as NumPy arrays, which the extension takes in place of tensors."""
     if isinstance(value, Weight):
-        return _buffers(value.data), _buffers(value.bias), value.outputs, value.gated
+        return _buffers(value.data), _buffers(value.bias), value.outputs, value.gated, value.format
+    if isinstance(value, list):
+        return [_buffers(item) for item in value]
     if isinstance(value, Cache):
         return _buffers(value.keys.mT), _buffers(value.values), _buffers(value.table)
     if isinstance(value, Tensor):
@@ -58,10 +44,10 @@ def _buffers(value: Any) -> Any:
 
 
 class CpuOperators(Operators):
-    """Float32 activations over float32, float16 or bfloat16 weights. Uses `torch.get_num_threads()` threads."""
+    """Float32 activations over float, int8 or int4 weights. Uses `torch.get_num_threads()` threads."""
 
     name = "cpu"
-    formats: tuple[str, ...] = ()
+    formats = ("int8", "int4")
 
     def __init__(self, instruction_set: str | None = None, recording: Any = None) -> None:
         super().__init__(torch.device("cpu"))
@@ -75,8 +61,12 @@ class CpuOperators(Operators):
         self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False, format: str | None = None
     ) -> Weight:
         if bias is not None:
-            bias = _groups(bias.float().view(1 + gated, -1, 1).unbind(), gated).flatten()
-        return Weight(_groups(matrices, gated), bias, sum(map(len, matrices)) // (1 + gated), gated)
+            bias = self.pack([bias.float()[:, None]], gated=gated).data.flatten()
+        outputs = sum(map(len, matrices)) // (1 + gated)
+        shape = _cpu.packed_shape(outputs, matrices[0].shape[1], gated, format)
+        data = _zeros(shape, torch.uint8 if format else matrices[0].dtype)
+        self._call("pack", [matrix.detach().contiguous() for matrix in matrices], gated, format, data)
+        return Weight(data, bias, outputs, gated, format)
 
     def new_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         # Keys lie transposed, so that scores are the same matrix kernel as everything else.

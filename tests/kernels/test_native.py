@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize(
     ("x", "out", "message"),
     [
-        (torch.ones(2, 9), torch.ones(2, 4), "x has shape"),
+        (torch.ones(2, 9), torch.ones(2, 4), "the weight for rows of 9 has shape"),
         (torch.ones(2, 8), torch.ones(3, 4), "out has shape"),
         (torch.ones(2, 8).double(), torch.ones(2, 4), "x must be float32, not float64"),
         (torch.ones(8, 2).T, torch.ones(2, 4), "x must be contiguous"),

@@ -13,9 +13,10 @@ from .devices import Device, Precision, pick_device
 from .diffusion.chain import Chain
 from .diffusion.interpolator import Interpolator, blend_in_rgb
 from .diffusion.settings import ChainSettings
-from .lvm.config import FRAME, family_of
+from .lvm.config import FRAME
 from .lvm.tokenizer import Tokenizer
-from .parts import Parts
+from .parts import Backends, Parts, backend_of
+from .runtimes.folder import is_export
 from .source import Source
 
 Pair = tuple[Image.Image, Image.Image]
@@ -25,15 +26,15 @@ KEPT_CHAINS = 32
 
 class ChainMaker:
     def __init__(
-        self, parts: Parts, device: Device = None, backend: str = "auto", precision: str | None = None
+        self, parts: Parts, device: Device = None, backend: Backends = "auto", precision: str | None = None
     ) -> None:
-        self._parts, self._device, self._backend = parts, pick_device(device), backend
+        self._parts, self._device, self._backend = parts, pick_device(device), backend_of("diffusion", backend)
         # Only the decoder is ever quantised, and 16-bit convolutions crawl on most CPUs.
-        self._precision = (
-            ("fp16" if Precision(precision).format else precision) if self._device.type == "cuda" else None
-        )
-        family = family_of(Source(parts.decoder).json("config.json"))
-        self.tokenizer = Tokenizer.from_pretrained(parts.tokenizer, family, self._device, backend)
+        self._precision = "fp16" if Precision(precision).format else precision
+        if self._device.type == "cpu" or is_export(Source(parts.diffusion)):
+            self._precision = None
+        tokenizers = backend_of("tokenizer", backend)
+        self.tokenizer = Tokenizer.from_pretrained(parts.tokenizer, parts.family(), self._device, tokenizers)
         self._kept: OrderedDict[tuple[bytes, ChainSettings], Chain] = OrderedDict()
         self._lock = threading.Lock()
 

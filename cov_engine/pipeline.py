@@ -9,7 +9,6 @@ from itertools import islice
 from typing import Unpack
 
 import torch
-from cov_kernels import load_operators
 from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -25,11 +24,14 @@ from .lvm.checkpoint import Checkpoint
 from .lvm.config import FRAME
 from .lvm.decoder import Decoder
 from .lvm.lora import Adapter
-from .parts import Loras, Parts
+from .parts import Backends, Loras, Parts, backend_of
 from .request import Options, Request
 from .result import Result
+from .runtimes.folder import open_part
 from .source import Source
-from .tuned import TaskSettings
+from .tuned import TASK_FILE, TaskSettings
+
+Tasks = dict[str, tuple[TaskSettings, Adapter | None]]  # An export has its one adapter merged in.
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Pipeline:
         self,
         decoder: Decoder,
         chains: ChainMaker,
-        tasks: Mapping[str, tuple[TaskSettings, Adapter]],
+        tasks: Tasks,
         default_task: str | None = None,
     ) -> None:
         self.decoder, self.tokenizer = decoder, chains.tokenizer
@@ -62,34 +64,43 @@ class Pipeline:
         lora: Loras = None,
         diffusion: PathLike | None = None,
         device: Device = None,
-        backend: str = "auto",
+        backend: Backends = "auto",
         precision: str | None = None,
         cache_precision: str | None = None,
     ) -> "Pipeline":
         """With no `model`, the bundled one.
 
         `lora` is an adapter's folder, a list of them, or a dict of them by task name. A single one is also the task
-        of calls that name none. `diffusion` is opened when a chain is first built.
+        of calls that name none. `diffusion` is opened when a chain is first built. `backend` may be a dict, with one
+        for the `decoder`, the `tokenizer` and the `diffusion`.
         """
-        ops, formats = load_operators(backend, pick_device(device)), Precision(precision, cache_precision)
-        parts = Parts.find(model, tokenizer, diffusion)
-        checkpoint = Checkpoint(Source(parts.decoder))
-        given = _open_tasks(lora, checkpoint)
-        chains = ChainMaker(parts, ops.device, ops.name, precision)
+        formats, parts, device = (
+            Precision(precision, cache_precision),
+            Parts.find(model, tokenizer, diffusion),
+            pick_device(device),
+        )
+        source, chosen = Source(parts.decoder), backend_of("decoder", backend)
+        ops, export = open_part(source, "decoder", chosen, device, precision)
+        chains = ChainMaker(parts, device, backend, precision)
         codes, fingerprint = chains.tokenizer.num_codes, chains.tokenizer.fingerprint()
-        if codes > checkpoint.config.vocabulary:
-            raise ValueError(f"the tokenizer has {codes} codes, and the model only {checkpoint.config.vocabulary} ids")
-        tasks = _open_tasks(parts.tasks, checkpoint) | given
-        for settings, adapter in tasks.values():
-            if settings.tokenizer not in (None, fingerprint):
-                raise ValueError(
-                    f"the adapter {adapter.source} was tuned with another codebook than {parts.tokenizer}'s"
-                )
+        if export:
+            decoder = Decoder.from_pretrained(parts.decoder, lora, device, chosen, precision, codes, cache_precision)  # type: ignore[arg-type]
+            merged = [TaskSettings.read(Source(export.folder))] if (export.folder / TASK_FILE).exists() else []
+            tasks: Tasks = {settings.name: (settings, None) for settings in merged}
+            default = next(iter(tasks), None)
+        else:
+            checkpoint = Checkpoint(source)
+            given = _open_tasks(lora, checkpoint)
+            tasks = _open_tasks(parts.tasks, checkpoint) | given
+            default = next(iter(given)) if len(given) == 1 else None
+            if len(tasks) > len(given) or len(given) > 1:
+                checkpoint.keep_in_memory()  # Calls will change adapters, and should not need the files for it.
+            decoder = Decoder(checkpoint, given[default][1] if default else None, ops, formats, codes)
 
-        default = next(iter(given)) if len(given) == 1 else None
-        if len(tasks) > len(given) or len(given) > 1:
-            checkpoint.keep_in_memory()  # Calls will change adapters, and should not need the files for it.
-        decoder = Decoder(checkpoint, given[default][1] if default else None, ops, formats, codes)
+        if codes > decoder.config.vocabulary:
+            raise ValueError(f"the tokenizer has {codes} codes, and the model only {decoder.config.vocabulary} ids")
+        for settings, adapter in tasks.values():
+            settings.require_codebook(fingerprint, adapter.source if adapter else source, parts.tokenizer)
         return cls(decoder, chains, tasks, default)
 
     def __call__(self, query: ImageLike, task: str | None = None, **options: Unpack[Options]) -> Result:
@@ -188,10 +199,10 @@ class Pipeline:
         ]
 
 
-def _open_tasks(lora: Loras, checkpoint: Checkpoint) -> dict[str, tuple[TaskSettings, Adapter]]:
+def _open_tasks(lora: Loras, checkpoint: Checkpoint) -> Tasks:
     folders = [] if lora is None else [lora] if isinstance(lora, str | os.PathLike) else lora
     named = folders.items() if isinstance(folders, Mapping) else [(None, folder) for folder in folders]
-    tasks: dict[str, tuple[TaskSettings, Adapter]] = {}
+    tasks: Tasks = {}
     for name, folder in named:
         source = Source(folder)
         settings = TaskSettings.read(source)

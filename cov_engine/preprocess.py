@@ -1,8 +1,9 @@
 """How a model family turns pictures into tensors and back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,10 @@ class Preprocess:
 
     @classmethod
     def read(cls, path: Path) -> "Preprocess":
-        fields = read_versioned(path)
+        return cls.of(read_versioned(path), path)
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any], path: object) -> "Preprocess":
         try:
             return cls(**{**fields, "size": tuple(fields["size"])})
         except (KeyError, TypeError) as error:
@@ -76,5 +80,5 @@ class Preprocess:
 
 
 def require_finite(values: Tensor, what: str) -> None:
-    if not values.isfinite().all():
+    if not torch.compiler.is_exporting() and not values.isfinite().all():
         raise non_finite_error(what)

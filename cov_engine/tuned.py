@@ -40,6 +40,10 @@ class TaskSettings:
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(f"{path} has a missing or wrong field: {error}") from None
 
+    def require_codebook(self, fingerprint: str, adapter: object, tokenizer: object) -> None:
+        if self.tokenizer not in (None, fingerprint):
+            raise ValueError(f"the adapter {adapter} was tuned with another codebook than {tokenizer}'s")
+
     def write(self, folder: Path, **notes: Any) -> None:
         assert self.examples is not None
         content = {

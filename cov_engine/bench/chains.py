@@ -12,13 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from ..devices import DTYPES
-from ..diffusion.interpolator import Interpolator
-from ..diffusion.loading import build_networks
-from ..diffusion.schedule import Schedule
-from ..lvm.tokenizer import Tokenizer
 from ..preprocess import Preprocess
+from ..runtimes.folder import RUNTIMES
 from .measurement import Measurement, take_peak_bytes, timed
-from .models import SD_SCHEDULE, stable_diffusion, vqgan
+from .models import SD_SCHEDULE, open_interpolator, open_tokenizer, stable_diffusion
 from .settings import Settings
 
 INTERMEDIATES = 2
@@ -29,12 +26,6 @@ def noise_pictures(count: int, side: int) -> list[Image.Image]:
         Image.fromarray(each)
         for each in np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
     ]
-
-
-def open_interpolator(settings: Settings) -> Interpolator:
-    ops, schedule = load_operators(settings.backend, settings.device), Schedule(SD_SCHEDULE)
-    parts = stable_diffusion(settings.device, DTYPES[settings.network_precision])
-    return Interpolator(build_networks(*parts, schedule.timesteps, ops), schedule, ops)
 
 
 def _chain(settings: Settings, engine: str, run: Callable[[int], object]) -> Measurement:
@@ -48,7 +39,8 @@ def _chain(settings: Settings, engine: str, run: Callable[[int], object]) -> Mea
 def ours(settings: Settings) -> Iterator[Measurement | None]:
     yield None
     source, target = noise_pictures(2, 512)
-    yield _chain(settings, "cov_engine", partial(open_interpolator(settings), source, target, INTERMEDIATES))
+    interpolator = open_interpolator(settings.device, settings.backend, settings.network_precision)
+    yield _chain(settings, "cov_engine", partial(interpolator, source, target, INTERMEDIATES))
 
 
 def _plain_slerp(start: Tensor, end: Tensor, fractions: Tensor) -> Tensor:
@@ -98,7 +90,10 @@ def operators(settings: Settings) -> Iterator[Measurement | None]:
     """Each call from Python, launch included, on the latents of one chain."""
     yield None
     device, scheduler = settings.device, DDIMScheduler(**SD_SCHEDULE)
-    ops, fractions = load_operators(settings.backend, device), torch.tensor([1 / 3, 2 / 3], device=device)
+    ops, fractions = (
+        load_operators("auto" if settings.backend in RUNTIMES else settings.backend, device),
+        torch.tensor([1 / 3, 2 / 3], device=device),
+    )
     sample, noise, out = torch.randn(3, 2, 16384, device=device)
     scheduler.set_timesteps(50)
     start, end = sample.split(1)
@@ -117,7 +112,7 @@ def tokenizer(settings: Settings) -> Iterator[Measurement | None]:
     """One frame, from a picture to its codes and back."""
     yield None
     device, pictures = settings.device, noise_pictures(1, 256)
-    model = Tokenizer(vqgan(device), Preprocess((256, 256)), load_operators(settings.backend, device))
+    model = open_tokenizer(device, settings.backend)
     codes = model.encode(pictures)
     model.decode(codes)
     for work, run in (

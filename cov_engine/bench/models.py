@@ -1,5 +1,10 @@
 """The models that are timed: the paper's shapes with seeded random weights, or a given checkpoint."""
 
+import atexit
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,11 +12,18 @@ from cov_kernels import load_operators
 from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch import Tensor
 
-from ..devices import Precision
+from ..devices import DTYPES, Precision
+from ..diffusion.interpolator import Interpolator
+from ..diffusion.loading import build_networks
+from ..diffusion.schedule import Schedule
 from ..lvm.checkpoint import Checkpoint, RandomWeights, Weights
 from ..lvm.config import FRAME, SHAPES
 from ..lvm.decoder import Decoder
+from ..lvm.tokenizer import Tokenizer
 from ..lvm.vqgan import vq_model
+from ..preprocess import Preprocess
+from ..runtimes.export import CPU, export_decoder, export_diffusion, export_tokenizer
+from ..runtimes.folder import RUNTIMES
 from ..source import Source
 from .sentences import Sentence
 
@@ -30,7 +42,38 @@ def open_weights(model: str, device: torch.device) -> Weights:
 
 
 def open_decoder(model: str, device: torch.device, backend: str, precision: Precision) -> Decoder:
-    return Decoder(open_weights(model, device), None, load_operators(backend, device), precision, 8192)
+    if backend not in RUNTIMES:
+        return Decoder(open_weights(model, device), None, load_operators(backend, device), precision, 8192)
+    chosen, folder = precision.weights or ("fp16" if device.type == "cuda" else "fp32"), _scratch()
+    export_decoder(open_weights(model, CPU), None, chosen, folder)
+    return Decoder.from_pretrained(folder, None, device, backend, chosen, cache_precision=precision.cache)
+
+
+def open_interpolator(device: torch.device, backend: str, precision: str) -> Interpolator:
+    def build(device: torch.device, backend: str, precision: str) -> Interpolator:
+        ops, schedule = load_operators(backend, device), Schedule(SD_SCHEDULE)
+        with torch.random.fork_rng([]):  # An export builds it twice.
+            parts = stable_diffusion(device, DTYPES[precision])
+        return Interpolator(build_networks(*parts, schedule.timesteps, ops), schedule, ops)
+
+    if backend not in RUNTIMES:
+        return build(device, backend, precision)
+    export_diffusion(partial(build, CPU, "torch"), precision, folder := _scratch())
+    return Interpolator.from_pretrained(folder, device, backend)
+
+
+def open_tokenizer(device: torch.device, backend: str) -> Tokenizer:
+    if backend not in RUNTIMES:
+        return Tokenizer.of(vqgan(device), Preprocess((256, 256)), load_operators(backend, device))
+    export_tokenizer(open_tokenizer(CPU, "torch"), folder := _scratch())
+    return Tokenizer.from_pretrained(folder, device=device, backend=backend)
+
+
+def _scratch() -> Path:
+    """A place for an export, until the process ends."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return Path(folder, "export")
 
 
 def new_prompts(sentence: Sentence, batch: int, codes: int) -> Tensor:

@@ -12,11 +12,11 @@ from ..diffusion.fusing import fuse
 from ..files import replacing
 from ..lvm.cache import KVCache, plan_pages
 from ..lvm.config import FRAME
-from ..lvm.model import Llama
+from ..lvm.model import Model
 from ..lvm.sampling import Sampling
 from .ceilings import Ceilings
-from .chains import noise_pictures, open_interpolator
-from .models import new_prompts, open_decoder, stable_diffusion
+from .chains import noise_pictures
+from .models import new_prompts, open_decoder, open_interpolator, stable_diffusion
 from .roofline import Kernel, Recorder
 from .sentences import SENTENCES, Sentence
 from .settings import Settings
@@ -32,10 +32,10 @@ def _trace(run: Callable[[], object], path: Path) -> None:
         profile.export_chrome_trace(str(partial_path))
 
 
-def record_pass(model: Llama, sentence: Sentence, batch: int, width: int) -> Recorder:
+def record_pass(model: Model, sentence: Sentence, batch: int, width: int) -> Recorder:
     """A pass half-way through generating."""
     device, position, example = model.ops.device, sentence.prompt + sentence.new // 2, sentence.prompt - FRAME
-    table = plan_pages(batch, position + width, example)
+    table = plan_pages(model, batch, position + width, example)
     cache = KVCache(model, int(table.max()) + 1, table.shape[1])
     tokens = torch.randint(model.config.vocabulary, (batch, position + width), dtype=torch.int32)
     tokens[:, :example] = tokens[0, :example].clone()
@@ -62,7 +62,16 @@ def profile_decoder(settings: Settings, window: int, ceilings: Ceilings, trace: 
 def profile_chain(settings: Settings, ceilings: Ceilings, trace: Path) -> list[Kernel]:
     """The kernels are those of one UNet call, at batch 2."""
     source, target = noise_pictures(2, 512)
-    _trace(partial(open_interpolator(settings), source, target, 2, settings.steps), trace)
+    _trace(
+        partial(
+            open_interpolator(settings.device, settings.backend, settings.network_precision),
+            source,
+            target,
+            2,
+            settings.steps,
+        ),
+        trace,
+    )
     device, dtype = settings.device, DTYPES[settings.network_precision]
     recorder, (unet, _, context) = Recorder(load_operators(settings.backend, device)), stable_diffusion(device, dtype)
     fuse(unet, recorder.as_operators(), 1000, context)

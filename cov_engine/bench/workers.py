@@ -58,7 +58,7 @@ class Worker:
         if not self.failure:
             self._pipe.send("go")
             yield from iter(self._next, None)
-        self.stop()
+        self._process.join(30)
 
     def stop(self) -> None:
         self._process.kill()

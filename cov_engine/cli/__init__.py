@@ -1,11 +1,12 @@
 """The `cov-engine` command. Its modules import torch only when they run, so that help and usage errors are instant."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import chain, demo, doctor, evaluate, predict, prepare, train
+from . import bench, chain, demo, doctor, evaluate, export, predict, prepare, profile, train
 
 COMMANDS = {
     "demo": demo,
@@ -14,9 +15,12 @@ COMMANDS = {
     "prepare": prepare,
     "train": train,
     "eval": evaluate,
+    "export": export,
+    "bench": bench,
+    "profile": profile,
     "doctor": doctor,
 }
-TRAIN_EXTRA = ("filelock", "matplotlib", "peft", "pycocotools", "torchmetrics", "torchvision")
+TRAIN_EXTRA = ("filelock", "peft", "pycocotools", "torchmetrics", "torchvision")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,3 +45,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     print(f"cov-engine {args.command}: {message}", file=sys.stderr)
     return 2
+
+
+def console() -> int:
+    """`main` in a process of its own, where collecting the libraries' millions of lasting objects is time lost."""
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()  # Or they would all be visited again on the way out.
+    return status

@@ -43,11 +43,14 @@ def checked(args: Namespace, **chosen: Any) -> "Settings":
     from ..bench.models import open_weights
     from ..bench.settings import Settings
     from ..devices import Precision, pick_device
+    from ..runtimes.folder import RUNTIMES, import_runtime
 
     device = pick_device(args.device)
+    if args.backend in RUNTIMES:
+        import_runtime(args.backend, device)
     settings = Settings(
         device,
-        choose_backend(args.backend, device),
+        args.backend if args.backend in RUNTIMES else choose_backend(args.backend, device),
         cache_precision=args.cache_precision,
         steps=check_int("--steps", args.steps, 1, 999),
         **chosen,
@@ -69,8 +72,6 @@ def run(args: Namespace) -> int:
     from ..bench.suite import jobs_of, run_jobs
     from ..devices import pick_device
 
-    if args.out:
-        import matplotlib  # noqa: F401  Missing it should not cost a whole run.
     on_gpu = pick_device(args.device).type == "cuda"
     settings = checked(
         args,

@@ -30,7 +30,11 @@ def add_diffusion(parser: ArgumentParser) -> None:
 
 def add_hardware(parser: ArgumentParser, precision: bool = True) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
-    parser.add_argument("--backend", default="auto", help="auto, triton, cpu or torch (default: auto)")
+    parser.add_argument(
+        "--backend",
+        default="auto",
+        help="auto (default), triton, cpu, torch; for an export onnx, onnx-tensorrt or tensorrt",
+    )
     if precision:
         parser.add_argument("--precision", help=PRECISION_HELP)
 

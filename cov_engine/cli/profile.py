@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..bench.sentences import SENTENCES
-from ..checks import check_int
+from ..checks import check_choice, check_int
 from ..files import write_versioned
 from ..lvm.config import SHAPES
 from ..lvm.window import MOST_ROWS
@@ -30,10 +30,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from cov_kernels import BACKENDS
+
     from ..bench.ceilings import Ceilings
     from ..bench.profiling import profile_chain, profile_decoder
     from ..bench.report import describe, milliseconds, table
 
+    check_choice("--backend", args.backend, ("auto", *BACKENDS))  # A runtime's kernels are for its own profiler.
     window, trace = check_int("--window", args.window, 1, MOST_ROWS), args.out / "trace.json"
     one = {"models": args.model, "precisions": args.precision, "sentences": args.sentence, "batches": args.batch}
     settings = bench.checked(args, works=(), peers=(), repeats=1, **{name: (value,) for name, value in one.items()})

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-from cov_kernels import Operators, load_operators
+from cov_kernels import Operators
 from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -15,10 +15,11 @@ from ..devices import Device, pick_device, pick_dtype, running_on
 from ..files import PathLike
 from ..images import ImageLike, load_image
 from ..preprocess import Preprocess, require_finite
+from ..runtimes.folder import open_part
 from ..source import Source
 from ..spans import span
 from .chain import Chain
-from .loading import load_networks, load_schedule
+from .loading import exported_networks, load_networks, load_schedule
 from .networks import Networks
 from .schedule import Schedule, Step
 from .settings import ChainSettings
@@ -39,17 +40,20 @@ def blend_in_rgb(source: Image.Image, target: Image.Image, count: int) -> Chain:
 
 
 class Interpolator:
-    def __init__(self, networks: Networks, schedule: Schedule, ops: Operators) -> None:
+    def __init__(self, networks: Networks, schedule: Schedule, ops: Operators, runtime: str | None = None) -> None:
         self.networks, self.schedule, self._ops = networks, schedule, ops
-        self.device, self.backend = ops.device, ops.name
+        self.device, self.backend = ops.device, runtime or ops.name
 
     @classmethod
     def from_pretrained(
         cls, folder: PathLike, device: Device = None, backend: str = "auto", precision: str | None = None
     ) -> "Interpolator":
-        """Open Stable Diffusion 1 or 2, a VQ latent model or a pixel-space model. It computes in fp32 by default."""
-        ops, source = load_operators(backend, pick_device(device)), Source(folder)
-        dtype, schedule = pick_dtype(precision) or torch.float32, load_schedule(source)
+        """Open Stable Diffusion 1 or 2, a VQ latent model, a pixel-space model or an export. The default is fp32."""
+        source, dtype = Source(folder), pick_dtype(precision) or torch.float32
+        ops, export = open_part(source, "diffusion", backend, pick_device(device), precision)
+        if export:
+            return cls(exported_networks(export), Schedule(export["scheduler"]), ops, export.runtime)
+        schedule = load_schedule(source)
         return cls(load_networks(source, ops, dtype, schedule.timesteps), schedule, ops)
 
     def __call__(

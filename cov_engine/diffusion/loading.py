@@ -1,10 +1,10 @@
 """Opening a diffusers folder or hub repository."""
 
 import hashlib
+import importlib
 from collections.abc import Callable
 from typing import Any
 
-import diffusers
 import torch
 from cov_kernels import Operators
 from torch import Tensor
@@ -13,6 +13,8 @@ from ..checks import check_choice
 from ..graphs import replayed
 from ..lvm.tokenizer import Tokenizer, reduction
 from ..preprocess import PREPROCESS_FILE, Preprocess
+from ..runtimes.folder import Export
+from ..runtimes.networks import ExportedNetwork
 from ..source import Source
 from ..weights import load_network
 from .fusing import fuse
@@ -20,6 +22,19 @@ from .networks import Networks
 from .schedule import Schedule
 
 Transform = Callable[[Tensor], Tensor]
+
+
+def _diffusers(kind: str) -> Any:
+    return getattr(importlib.import_module("diffusers"), kind)  # It takes seconds, which an export does not need.
+
+
+def exported_networks(export: Export) -> Networks:
+    codec: list[Transform] = [
+        ExportedNetwork(export, name) if name in export["graphs"] else torch.clone
+        for name in ("vae_encoder", "vae_decoder")
+    ]
+    preprocess, unet = Preprocess.of(export["preprocess"], export.folder), ExportedNetwork(export, "unet")
+    return Networks(codec[0], codec[1], unet, preprocess, export["fingerprint"], export["stride"])
 
 
 def load_schedule(source: Source) -> Schedule:
@@ -38,7 +53,7 @@ def load_networks(source: Source, ops: Operators, dtype: torch.dtype, timesteps:
 
     # Before the UNet, so that the text encoder has left memory again by then.
     context = _empty_prompt(source, ops.device).to(dtype) if kind == "UNet2DConditionModel" else None
-    unet = load_network(getattr(diffusers, kind), source, unet_folder, dtype, ops.device)
+    unet = load_network(_diffusers(kind), source, unet_folder, dtype, ops.device)
     codec = next((name for name in ("vae", "vqvae") if name in parts), None)
     autoencoder = _load_autoencoder(source, codec, dtype, ops.device) if codec else None
     path = source.find(f"{codec}/{PREPROCESS_FILE}") if codec == "vqvae" else None
@@ -62,7 +77,7 @@ def build_networks(
 
     def predict(latents: Tensor, timestep: Tensor) -> Tensor:
         latents = latents.to(dtype, memory_format=torch.channels_last)
-        conditions = () if context is None else (context.expand(len(latents), -1, -1),)
+        conditions = () if context is None else (context.expand(latents.shape[0], -1, -1),)
         return unet(latents, timestep, *conditions).sample[:, :channels].contiguous()  # The rest are a variance.
 
     if preprocess is None:
@@ -95,7 +110,7 @@ def _empty_prompt(source: Source, device: torch.device) -> Tensor:
 def _load_autoencoder(source: Source, folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     named = source.json(f"{folder}/config.json").get("_class_name")
     kind = check_choice("the autoencoder", named, ("AutoencoderKL", "VQModel"))
-    return load_network(getattr(diffusers, kind), source, folder, torch.float32 if kind == "VQModel" else dtype, device)
+    return load_network(_diffusers(kind), source, folder, torch.float32 if kind == "VQModel" else dtype, device)
 
 
 def _transforms(model: Any, ops: Operators) -> tuple[Transform, Transform, int, int]:
@@ -103,8 +118,8 @@ def _transforms(model: Any, ops: Operators) -> tuple[Transform, Transform, int, 
     if model is None:
         return torch.clone, torch.clone, 1, 3
     scale = model.config.scaling_factor
-    if isinstance(model, diffusers.VQModel):
-        codes = Tokenizer(model, Preprocess((0, 0)), ops)
+    if hasattr(model, "quantize"):
+        codes = Tokenizer.of(model, Preprocess((0, 0)), ops)
         return (
             lambda pixels: codes.latents(pixels) * scale,
             lambda latents: codes.pixels(codes.quantise(latents / scale)),

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from diffusers import DDIMScheduler
-
 from ..checks import check_choice, check_int
 
 SETTINGS = (
@@ -37,11 +35,14 @@ class Schedule:
         kind = config.get("prediction_type", "epsilon")
         self._velocity = check_choice("prediction_type", kind, ("epsilon", "v_prediction")) == "v_prediction"
         self._settings = {name: config[name] for name in SETTINGS if name in config}
+        self.config = self._settings | {"prediction_type": kind}
         # How many the network may be told: `steps_offset` can push the last one past the trained ones.
         self.timesteps: int = config.get("num_train_timesteps", 1000) + config.get("steps_offset", 0)
 
     def levels(self, steps: int) -> list[Level]:
         """The clean level, then `steps` ever noisier ones. Both directions walk this one list."""
+        from diffusers import DDIMScheduler
+
         try:
             scheduler = DDIMScheduler(**self._settings)
         except NotImplementedError as error:

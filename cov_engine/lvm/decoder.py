@@ -10,12 +10,14 @@ from torch import Tensor
 from ..checks import check_choice, check_int
 from ..devices import Device, Precision, pick_device, running_on
 from ..files import PathLike
+from ..runtimes.folder import open_part
+from ..runtimes.llama import ExportedLlama
 from ..source import Source
 from .checkpoint import Checkpoint, RandomWeights, Weights
 from .config import SHAPES
 from .generation import Generation, Generator, Progress
 from .lora import Adapter
-from .model import Llama
+from .model import Llama, Model
 from .sampling import Sampling
 from .window import MOST_ROWS
 
@@ -35,15 +37,16 @@ class Decoder:
         precision: Precision,
         num_codes: int | None,
     ) -> None:
-        self.config, self.device, self.backend = weights.config, ops.device, ops.name
-        self.dtype = precision.dtype(weights.dtype)
-        vocabulary = self.config.vocabulary
-        self.num_codes = vocabulary if num_codes is None else min(vocabulary, check_int("num_codes", num_codes, 1))
-        self._weights, self._adapter, self._merged = weights, adapter, True
+        with running_on(ops.device):
+            self._adopt(Llama(weights, adapter, ops, precision), adapter, num_codes)
+
+    def _adopt(self, model: Model, adapter: Adapter | None, num_codes: int | None) -> None:
+        self.model, self.config, self.dtype = model, model.config, model.dtype
+        self.device, self.backend = model.ops.device, model.backend
+        self.num_codes = min(model.config.vocabulary, num_codes or model.config.vocabulary)
+        self._adapter, self._merged = adapter, True
         self._lock = threading.Lock()
-        with running_on(self.device):
-            self.model = Llama(weights, adapter, ops, precision)
-        self._generator = Generator(self.model, self.num_codes)
+        self._generator = Generator(model, self.num_codes)
 
     @classmethod
     def from_pretrained(
@@ -56,9 +59,17 @@ class Decoder:
         num_codes: int | None = 8192,
         cache_precision: str | None = None,
     ) -> "Decoder":
-        """Open a folder or hub name, merging the peft adapter `lora`. Ids from `num_codes` up are never drawn."""
-        ops, formats = load_operators(backend, pick_device(device)), Precision(precision, cache_precision)
-        checkpoint = Checkpoint(Source(folder))
+        """Open a checkpoint, merging the peft adapter `lora`, or an export. Ids from `num_codes` up are never drawn."""
+        source, formats = Source(folder), Precision(precision, cache_precision)
+        num_codes = None if num_codes is None else check_int("num_codes", num_codes, 1)
+        ops, export = open_part(source, "decoder", backend, pick_device(device), precision)
+        if export:
+            if lora is not None or cache_precision is not None:
+                raise ValueError(f"{source} is an export, and takes neither lora nor cache_precision")
+            decoder = cls.__new__(cls)
+            decoder._adopt(ExportedLlama(export, ops), None, num_codes)
+            return decoder
+        checkpoint = Checkpoint(source)
         adapter = None if lora is None else Adapter(Source(lora), checkpoint.config)
         return cls(checkpoint, adapter, ops, formats, num_codes)
 
@@ -114,7 +125,9 @@ class Decoder:
         """Change to another adapter, or to none. From then on a copy of the base weights stays in host memory."""
         with self._lock:
             if adapter is not self._adapter:
-                self._weights.keep_in_memory()
+                if not isinstance(self.model, Llama):
+                    raise ValueError("an export's adapter is merged for good; export the other one")
+                self.model.weights.keep_in_memory()
                 self._adapter, self._merged = adapter, False
 
     def clear_cache(self) -> None:
@@ -124,7 +137,7 @@ class Decoder:
 
     def _merge(self) -> None:
         # The flag is set last, so a merge that is interrupted is done again.
-        if not self._merged:
+        if not self._merged and isinstance(self.model, Llama):
             self._generator.clear()
             self.model.merge(self._adapter)
             self._merged = True

@@ -13,7 +13,7 @@ from ..spans import span
 from .cache import KVCache, common_length, plan_pages
 from .config import FRAME
 from .memory import free_bytes, largest_batch
-from .model import Llama
+from .model import Model
 from .sampling import Sampling
 from .window import MOST_ROWS, PASS_ROWS, WindowTuner
 
@@ -31,7 +31,7 @@ class Generation:
 class _Batch:
     """The state of a number of sequences at fixed addresses, and the passes recorded over it."""
 
-    def __init__(self, model: Llama, cache: KVCache, size: int, num_codes: int) -> None:
+    def __init__(self, model: Model, cache: KVCache, size: int, num_codes: int) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(size, *shape, dtype=dtype, device=model.ops.device)
 
@@ -56,13 +56,13 @@ class _Batch:
             ops.sample(logits, num_codes, sequences.positions, seeds, settings, drawn)
             ops.accept(drawn, sequences.tokens, sequences.positions, ends, FRAME)
 
-        self.passes[width] = model.ops.capture(one_pass)
+        self.passes[width] = model.capture(one_pass)
 
 
 class Generator:
     """Owns the cache and the recorded passes of one model. Not safe to share between threads."""
 
-    def __init__(self, model: Llama, num_codes: int) -> None:
+    def __init__(self, model: Model, num_codes: int) -> None:
         self._model, self._num_codes = model, num_codes
         self._cache: KVCache | None = None
         self._batches: dict[int, _Batch] = {}
@@ -72,7 +72,7 @@ class Generator:
         self._cache, self._batches = None, {}
 
     def logits(self, tokens: Tensor) -> Tensor:
-        table = plan_pages(1, tokens.shape[1], 0)
+        table = plan_pages(self._model, 1, tokens.shape[1], 0)
         cache = self._cache_for(table)
         cache.held = cache.held[:0]
         shape = (*tokens.shape, self._model.config.vocabulary)
@@ -88,9 +88,10 @@ class Generator:
         """In as few equal parts as memory allows."""
         length, shared = prompt.shape[1] + count + MOST_ROWS - 1, common_length(prompt, prompt[0, :-1])
         size, held = len(prompt), self._cache.pages if self._cache else 0
-        if size > 1 and int(plan_pages(size, length, shared).max()) >= held:
+        if size > 1 and int(plan_pages(self._model, size, length, shared).max()) >= held:
             free = free_bytes(self._model.ops.device) + held * PAGE * self._model.position_bytes()
             size = largest_batch(self._model, length, shared, free)
+        size = min(size, self._model.most_batch)
         parts = [
             self._generate(part, count, sampling, window, progress)
             for part in prompt.tensor_split(-(-len(prompt) // size))
@@ -141,7 +142,9 @@ class Generator:
         """Prefill all but the prompt's last token, which is the first row of the first pass."""
         size, length = prompt.shape
         shared = common_length(prompt, prompt[0, :-1])
-        table = plan_pages(size, length + count + MOST_ROWS - 1, shared)  # The last window overhangs the end.
+        table = plan_pages(
+            self._model, size, length + count + MOST_ROWS - 1, shared
+        )  # The last window overhangs the end.
         cache = self._cache_for(table)
         cache.prefill(prompt[:, :-1], table, shared)
 

@@ -1,16 +1,23 @@
 """The LLaMA, written once over the operators of any backend."""
 
-from collections.abc import Sequence
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from cov_kernels import Cache, Operators, Stream, Weight
+from cov_kernels.operators import Replay
 from torch import Tensor
 
 from ..devices import Precision
 from .checkpoint import Weights
-from .config import EMBEDDING, HEAD
+from .config import EMBEDDING, HEAD, Config
 from .lora import Adapter
+
+# Rows in a prefill pass: the CPU's fit its L2 cache, and the GPU's fill its tensor cores.
+PREFILL_ROWS = {"cpu": 288, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Sequences:
     tokens: Tensor
     positions: Tensor
     caches: Sequence[Cache]
+    pool: tuple[Tensor, Tensor]  # The keys and values of all the caches, layer after layer.
     rotation: Tensor
 
 
@@ -43,14 +51,52 @@ class Activations:
     hidden: Tensor
 
 
-class Llama:
+class Model(ABC):
+    """What the generation loop needs of a LLaMA, whether the operators compute it or a runtime does."""
+
+    config: Config
+    ops: Operators
+    backend: str
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    prefill_rows: int
+    shares_pages = True  # Whether several sequences can read one copy of a page.
+    most_batch = sys.maxsize
+
+    @abstractmethod
+    def activations(self, rows: int) -> Any: ...
+
+    @abstractmethod
+    def forward(self, ops: Operators, sequences: Sequences, x: Any, logits: Tensor | None) -> None:
+        """One pass. Without `logits` it only has to fill the cache."""
+
+    @abstractmethod
+    def streamed_bytes(self) -> int:
+        """Of the weights that every pass reads."""
+
+    def position_bytes(self) -> int:
+        """Of one position's keys and values."""
+        return 2 * self.config.layers * self.config.key_heads * self.config.head_size * self.cache_dtype.itemsize
+
+    def new_pages(self, pages: int) -> tuple[Tensor, Tensor]:
+        return self.ops.new_pages(pages, self.config.key_heads, self.config.head_size, self.cache_dtype)
+
+    def run(self, steps: Callable[[Operators], None]) -> None:
+        self.ops.run(steps)
+
+    def capture(self, steps: Callable[[Operators], None]) -> Replay:
+        return self.ops.capture(steps)
+
+
+class Llama(Model):
     def __init__(self, weights: Weights, adapter: Adapter | None, ops: Operators, precision: Precision) -> None:
-        self.config, self.ops = weights.config, ops
+        self.config, self.ops, self.backend = weights.config, ops, ops.name
+        self.prefill_rows = PREFILL_ROWS[ops.device.type]
         self.dtype, self.format = precision.dtype(weights.dtype), precision.format
         if self.format and self.format not in ops.formats:
             raise ValueError(f"precision={self.format!r} does not run on the {ops.name} backend")
         self.cache_dtype = ops.small_cache_dtype() if precision.cache else ops.cache_dtype(self.dtype)
-        self._weights = weights
+        self.weights = weights
         self._names = set(self.config.shapes())
         self.merge(adapter)
 
@@ -58,7 +104,7 @@ class Llama:
         """Lay the weights out afresh from the untouched base, so that no adapter ever leaves a trace."""
 
         def read(*names: str, dtype: torch.dtype = self.dtype) -> list[Tensor]:
-            tensors = zip(names, self._weights.read(names), strict=True)
+            tensors = zip(names, self.weights.read(names), strict=True)
             return [
                 (adapter.merge(name, tensor, self.ops.device) if adapter else tensor).to(self.ops.device).to(dtype)
                 for name, tensor in tensors
@@ -95,13 +141,8 @@ class Llama:
             )
 
     def streamed_bytes(self) -> int:
-        """Of the weights that every pass reads."""
         matrices = [each for layer in self.layers for each in vars(layer).values() if isinstance(each, Weight)]
         return sum(weight.nbytes for weight in (*matrices, self.head))
-
-    def position_bytes(self) -> int:
-        """Of one position's keys and values."""
-        return 2 * self.config.layers * self.config.key_heads * self.config.head_size * self.cache_dtype.itemsize
 
     def activations(self, rows: int) -> Activations:
         config, dtype = self.config, self.ops.activation_dtype(self.dtype)
@@ -117,7 +158,6 @@ class Llama:
         )
 
     def forward(self, ops: Operators, sequences: Sequences, x: Activations, logits: Tensor | None) -> None:
-        """One pass. Without `logits` it only fills the cache, and stops at the last layer's keys and values."""
         positions, stream = sequences.positions, x.stream
         first_norm, *next_norms = [*(layer.attention_norm for layer in self.layers), self.norm]
         ops.start_stream(sequences.tokens, positions, self.embedding, first_norm, stream)

@@ -1,13 +1,12 @@
 """Pictures to codes and back, through diffusers' VQModel in float32."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from cov_kernels import Operators, load_operators
-from diffusers import VQModel
+from cov_kernels import Operators
 from PIL import Image
 from torch import Tensor
 
@@ -18,13 +17,18 @@ from ..files import PathLike
 from ..graphs import replayed
 from ..images import ImageLike, load_image
 from ..preprocess import PREPROCESS_FILE, Preprocess, require_finite
+from ..runtimes.folder import open_part
+from ..runtimes.networks import ExportedNetwork
 from ..source import Source
 from ..spans import span
-from ..weights import load_network
+from ..weights import load_network, map_tensors
 from .config import FRAME
 from .vqgan import load_vqgan
 
 GRID = 16
+CODEBOOK_FILE = "codebook.safetensors"
+
+Network = Callable[[Tensor], Tensor]
 
 
 def reduction(autoencoder: Any) -> int:
@@ -32,35 +36,50 @@ def reduction(autoencoder: Any) -> int:
     return 2 ** (len(autoencoder.config.block_out_channels) - 1)
 
 
-def _encode(model: VQModel, pixels: Tensor) -> Tensor:
+def _encode(model: Any, pixels: Tensor) -> Tensor:
     return model.encode(pixels).latents
 
 
-def _decode(model: VQModel, codes: Tensor) -> Tensor:
+def _decode(model: Any, codes: Tensor) -> Tensor:
     vectors = model.quantize.embedding(codes).permute(0, 3, 1, 2)
     return model.decoder(model.post_quant_conv(vectors), vectors if model.config.norm_type == "spatial" else None)
 
 
 class Tokenizer:
-    def __init__(self, model: VQModel, preprocess: Preprocess, ops: Operators) -> None:
-        self.model, self.preprocess, self._ops = fuse(model, ops), preprocess, ops
-        self.codebook: Tensor = model.quantize.embedding.weight.detach()
-        self.num_codes = len(self.codebook)
-        self._packed = ops.pack_codebook(self.codebook)
-        self._encode = replayed(partial(_encode, model), ops.device)
-        self.pixels = replayed(partial(_decode, model), ops.device)
+    def __init__(
+        self, codebook: Tensor, encode: Network, decode: Network, preprocess: Preprocess, ops: Operators
+    ) -> None:
+        """`encode` takes pixels to latents, and `decode` codes to pixels."""
+        self.codebook, self.num_codes, self.preprocess = codebook, len(codebook), preprocess
+        self._encode, self.pixels, self._ops = encode, decode, ops
+        self._packed = ops.pack_codebook(codebook)
+
+    @classmethod
+    def of(cls, model: Any, preprocess: Preprocess, ops: Operators) -> "Tokenizer":
+        """Takes over a VQModel, which may be changed."""
+        fuse(model, ops)
+        encode, decode = (replayed(partial(each, model), ops.device) for each in (_encode, _decode))
+        return cls(model.quantize.embedding.weight.detach(), encode, decode, preprocess, ops)
 
     @classmethod
     def from_pretrained(
         cls, folder: PathLike, family: str = "lvm", device: Device = "cpu", backend: str = "auto"
     ) -> "Tokenizer":
-        """Open a diffusers VQModel or a VQGAN in LVM's layout.
+        """Open a diffusers VQModel, a VQGAN in LVM's layout, or an export.
 
         The two families publish the same network and prepare pictures differently, so `family` (`lvm` or `delvm`)
         says which. A `preprocess.json` in the folder overrides it.
         """
         delvm = check_choice("family", family, ("lvm", "delvm")) == "delvm"
-        ops, source = load_operators(backend, pick_device(device)), Source(folder)
+        source = Source(folder)
+        ops, export = open_part(source, "tokenizer", backend, pick_device(device))
+        if export:
+            codebook = map_tensors(Source(export.folder).require(CODEBOOK_FILE))["codebook"].to(ops.device, copy=True)
+            encode, decode = (ExportedNetwork(export, name) for name in ("vq_encoder", "vq_decoder"))
+            return cls(codebook, encode, decode, Preprocess.of(export["preprocess"], source), ops)
+
+        from diffusers import VQModel  # It takes seconds, which an export does not need to spend.
+
         settings = source.json("config.json")
         published = "channel_mult" in settings
         if published:
@@ -79,7 +98,7 @@ class Tokenizer:
             preprocess = Preprocess(size, delvm, "bilinear" if delvm else "bicubic", signed=False, truncate=True)
         else:
             preprocess = Preprocess(size)
-        return cls(model, preprocess, ops)
+        return cls.of(model, preprocess, ops)
 
     def fingerprint(self) -> str:
         """Names the codebook, so that codes and adapters made with another one can be refused."""

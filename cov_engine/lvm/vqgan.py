@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from diffusers import VQModel
 
 from ..source import Source
 from ..weights import map_tensors, require_names
@@ -26,7 +25,9 @@ def _renamed(name: str, levels: int) -> str:
     return name
 
 
-def vq_model(widths: Sequence[int], depth: int, latent: int, codes: int, code_size: int) -> VQModel:
+def vq_model(widths: Sequence[int], depth: int, latent: int, codes: int, code_size: int) -> Any:
+    from diffusers import VQModel
+
     return VQModel(
         down_block_types=("DownEncoderBlock2D",) * len(widths),
         up_block_types=("UpDecoderBlock2D",) * len(widths),
@@ -40,7 +41,7 @@ def vq_model(widths: Sequence[int], depth: int, latent: int, codes: int, code_si
     )
 
 
-def load_vqgan(source: Source, settings: Mapping[str, Any], device: torch.device) -> VQModel:
+def load_vqgan(source: Source, settings: Mapping[str, Any], device: torch.device) -> Any:
     files = ("pytorch_model.safetensors", "model.safetensors", "pytorch_model.bin")
     stored = map_tensors(source.require(*files))
     if any(".attn" in name for name in stored):

@@ -35,9 +35,6 @@ def _lengths(each: Data) -> set[int]:
 def prepare_shards(data: Path, out: Path, work: Path) -> None:
     parts = {"decoder": "lvm", "tokenizer": "diffusion/vqvae", "diffusion": "diffusion", "tasks": "tasks"}
     write_versioned(out / "pipeline.json", parts)
-    if not (out / "lvm" / "config.json").exists():  # `prepare` reads the decoder's family before there is a decoder.
-        (out / "lvm").mkdir(exist_ok=True)
-        (out / "lvm" / "config.json").write_text('{"model_type": "llama"}')
     commands(
         [
             *("prepare", *each.arguments(), "--model", out, "--out", _folder(each, count, work)),

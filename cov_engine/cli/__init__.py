@@ -50,6 +50,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def console() -> int:
     """`main` in a process of its own, where collecting the libraries' millions of lasting objects is time lost."""
     gc.set_threshold(200_000)
-    status = main()
-    gc.freeze()  # Or they would all be visited again on the way out.
-    return status
+    return main()

@@ -20,6 +20,8 @@ def map_tensors(path: Path, names: Iterable[str] | None = None) -> dict[str, Ten
             with safe_open(path, "pt") as file:
                 return {name: file.get_tensor(name) for name in names or file.keys()}
         tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+        if isinstance(tensors.get("model"), dict):  # As detectron2 saves it, beside the optimiser's state.
+            tensors = tensors["model"]
         return {name: tensors[name].detach() for name in names or tensors}
     except Exception as error:  # A damaged pickle can raise nearly anything.
         cause = "it holds more than tensors" if "Weights only" in str(error) else first_line(error)

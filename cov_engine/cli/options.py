@@ -2,7 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,10 +56,10 @@ def add_chain(parser: ArgumentParser) -> None:
     )
 
 
-def add_data(parser: ArgumentParser) -> None:
+def add_data(parser: ArgumentParser, tasks: Sequence[str] = TASKS) -> None:
     parser.add_argument("data", type=Path, help="a folder of sources, a data set's folder, or COCO JSON")
     parser.add_argument("second", type=Path, nargs="?", metavar="targets", help="the targets' folder, or COCO's photos")
-    parser.add_argument("--task", required=True, choices=TASKS)
+    parser.add_argument("--task", required=True, choices=tasks)
     parser.add_argument("--split", help="a subfolder of both sources and targets, such as BSDS's train or val")
 
 

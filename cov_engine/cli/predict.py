@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_pipeline(parser)
 
 
-def _find(inputs: list[Path], out: Path) -> dict[Path, Path]:
+def find_inputs(inputs: list[Path], out: Path) -> dict[Path, Path]:
     """Each input file, with its path below the folder that was named."""
     from ..images import list_images
 
@@ -44,7 +44,7 @@ def run(args: Namespace) -> int:
     from ..reading import read_ahead
 
     check_folder(args.out)
-    files = _find(args.inputs, args.out)
+    files = find_inputs(args.inputs, args.out)
     strips = [name.with_suffix(f".chain{name.suffix or '.png'}") for name in files.values()] if args.chains else []
     paths = [args.out / name for name in output_names([*files.values(), *strips])]
     protect_inputs([*files, *(path for pair in args.example or () for path in pair)], paths)

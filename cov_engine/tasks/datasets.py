@@ -99,12 +99,16 @@ def _match(sources: Path, targets: Path) -> Dataset:
     return dataset
 
 
-def _coco(task: str, path: Path, photos: Path | None) -> Dataset:
-    content = read_json(path)
+def coco_photos(path: Path, photos: Path | None) -> Path:
     # annotations/instances_val2017.json goes with val2017/.
     photos = photos or path.resolve().parent.parent / path.stem.rpartition("_")[2]
     if not photos.is_dir():
         raise FileNotFoundError(f"the photos of {path} are not in {photos}; give their folder after the JSON file")
+    return photos
+
+
+def _coco(task: str, path: Path, photos: Path | None) -> Dataset:
+    content, photos = read_json(path), coco_photos(path, photos)
     if task not in (*COCO_FIELDS, "colorization"):
         raise ValueError(f"COCO JSON has no targets for the task {task}")
     try:

@@ -14,21 +14,19 @@ from torch import Tensor
 
 from ..chain_maker import ChainMaker
 from ..checks import check_float, check_int
-from ..files import read_versioned, write_versioned
 from ..lvm.as_transformers import as_transformers
 from ..lvm.checkpoint import Checkpoint
 from ..parts import Parts
 from ..prompt import check_fit
 from ..source import Source
 from ..tuned import TASK_FILE, TaskSettings
-from .loop import STATE_FILE, Plan, fit
+from .loop import CHECKPOINTS, Plan, claim, epoch_rows, fit, plot_losses
 from .objective import NextCode
 from .presets import Recipe
 from .sentences import draw_sentences, labels_of
 from .shards import read_shards
 
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-CHECKPOINTS = "checkpoints"
 
 
 def _trainable(checkpoint: Checkpoint, recipe: Recipe, name: str) -> Any:
@@ -55,11 +53,7 @@ class _Batches:
 
     def __call__(self, rng: np.random.Generator, step: int) -> list[Tensor]:
         recipe = self.recipe
-        epochs, places = np.divmod(step * recipe.batch_size + np.arange(recipe.batch_size), len(self.chains))
-        orders = {
-            epoch: np.random.default_rng([recipe.seed, 1, epoch]).permutation(len(self.chains)) for epoch in set(epochs)
-        }
-        queries = np.array([orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)])
+        queries = epoch_rows(len(self.chains), recipe.batch_size, recipe.seed, step)
         sentences = draw_sentences(rng, self.chains, queries, int(rng.choice(recipe.examples)))
         return [sentences.flatten(1), labels_of(sentences)]
 
@@ -74,9 +68,8 @@ def train_adapter(parts: Parts, shards: Sequence[Path], out: Path, recipe: Recip
     steps = recipe.steps or math.ceil(recipe.epochs * len(chains) / recipe.batch_size)
     state = PartialState(cpu=not torch.cuda.is_available())
     with state.main_process_first():
-        _claim(
-            out, {"model": str(source), "codes": [len(chains), int(chains.sum(dtype=torch.int64))], **recipe.identity()}
-        )
+        run = {"model": str(source), "codes": [len(chains), int(chains.sum(dtype=torch.int64))], **recipe.identity()}
+        claim(out, run, "adapter", TASK_FILE)
 
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(recipe.seed)
@@ -103,7 +96,7 @@ def train_adapter(parts: Parts, shards: Sequence[Path], out: Path, recipe: Recip
         settings.write(out, training=asdict(recipe) | {"steps": steps, "chains": len(chains)})
         model.save_pretrained(out, save_embedding_layers=False)
         (out / "README.md").unlink(missing_ok=True)  # peft's blank model card.
-        _plot(losses, out / "loss.png")
+        plot_losses(losses, out / "loss.png")
         shutil.rmtree(out / CHECKPOINTS)
     state.wait_for_everyone()
     return losses
@@ -121,30 +114,3 @@ def _check(recipe: Recipe, chains: int) -> None:
     for count in recipe.examples:
         if check_int("examples", count, 0) >= chains:
             raise ValueError(f"{count} examples and a query need {count + 1} chains, and the shards hold {chains}")
-
-
-def _claim(out: Path, run: dict[str, Any]) -> None:
-    """`out` must be empty, or hold the checkpoints of this very run."""
-    record = out / CHECKPOINTS / "run.json"
-    if record.exists() and record.with_name(STATE_FILE).exists():
-        earlier = read_versioned(record)
-        if changed := [name for name, value in run.items() if earlier.get(name) != value]:
-            raise ValueError(
-                f"{out} holds an unfinished run with {changed[0]} {earlier.get(changed[0])}, not {run[changed[0]]}; "
-                "repeat its command, or choose another folder"
-            )
-    elif out.exists() and any(path.name != CHECKPOINTS for path in out.iterdir()):
-        finished = "holds a finished adapter" if (out / TASK_FILE).exists() else "is not empty"
-        raise ValueError(f"{out} {finished}; choose another folder")
-    else:
-        write_versioned(record, run)
-
-
-def _plot(losses: Sequence[float], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6, 3.5), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(range(1, len(losses) + 1), losses, linewidth=0.8)
-    axes.set(xlabel="step", ylabel="loss")
-    figure.savefig(path)

@@ -13,11 +13,11 @@ import torch
 from accelerate import Accelerator
 from tqdm.auto import tqdm
 
-from ..files import replacing
+from ..files import read_versioned, replacing, write_versioned
 
 log = logging.getLogger(__name__)
 
-STATE_FILE = "state.pt"
+CHECKPOINTS, STATE_FILE = "checkpoints", "state.pt"
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Plan:
     seed: int = 0
     save_every: int = 250
     micro_batch: int | None = None  # Rows in one forward pass of one process.
+    clip: float = 1.0  # The gradient's largest norm.
 
     def rate_factor(self, step: int) -> float:
         rise = max(1, round(self.warmup * self.steps))
@@ -77,7 +78,7 @@ def fit(
             losses.append(_accumulate(accelerator, model, batch, plan))
             if not math.isfinite(losses[-1]):
                 raise FloatingPointError(f"the loss is {losses[-1]} at step {step + 1}; lower the learning rate")
-            torch.nn.utils.clip_grad_norm_(trainable, 1.0)
+            torch.nn.utils.clip_grad_norm_(trainable, plan.clip)
             for optimizer in optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = plan.learning_rate * plan.rate_factor(step)
@@ -128,3 +129,37 @@ def _load(path: Path, objective: torch.nn.Module, optimizers: Sequence[torch.opt
     for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
         optimizer.load_state_dict(saved)
     return state["losses"]
+
+
+def epoch_rows(count: int, batch_size: int, seed: int, step: int) -> np.ndarray:
+    """A step's rows, in epochs over `count` of them, each in a seeded order."""
+    epochs, places = np.divmod(step * batch_size + np.arange(batch_size), count)
+    orders = {epoch: np.random.default_rng([seed, 1, epoch]).permutation(count) for epoch in set(epochs)}
+    return np.array([orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)])
+
+
+def claim(out: Path, run: dict[str, Any], kind: str, marker: str) -> None:
+    """`out` must be empty, or hold the checkpoints of this very run. A finished `kind` has the file `marker`."""
+    record = out / CHECKPOINTS / "run.json"
+    if record.exists() and record.with_name(STATE_FILE).exists():
+        earlier = read_versioned(record)
+        if changed := [name for name, value in run.items() if earlier.get(name) != value]:
+            raise ValueError(
+                f"{out} holds an unfinished run with {changed[0]} {earlier.get(changed[0])}, not {run[changed[0]]}; "
+                "repeat its command, or choose another folder"
+            )
+    elif out.exists() and any(path.name != CHECKPOINTS for path in out.iterdir()):
+        finished = f"holds a finished {kind}" if (out / marker).exists() else "is not empty"
+        raise ValueError(f"{out} {finished}; choose another folder")
+    else:
+        write_versioned(record, run)
+
+
+def plot_losses(losses: Sequence[float], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(range(1, len(losses) + 1), losses, linewidth=0.8)
+    axes.set(xlabel="step", ylabel="loss")
+    figure.savefig(path)

@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .cliff.detections import Detections
+    from .cliff.detector import Detector
     from .diffusion.chain import Chain
     from .diffusion.interpolator import Interpolator
     from .images import load_image
@@ -13,11 +15,23 @@ if TYPE_CHECKING:
     from .result import Result
 
 __version__ = "0.1.0"
-__all__ = ["Chain", "Decoder", "Interpolator", "Pipeline", "Result", "Tokenizer", "load_image"]
+__all__ = [
+    "Chain",
+    "Decoder",
+    "Detections",
+    "Detector",
+    "Interpolator",
+    "Pipeline",
+    "Result",
+    "Tokenizer",
+    "load_image",
+]
 
 _HOMES = {
     "Chain": ".diffusion.chain",
     "Decoder": ".lvm.decoder",
+    "Detections": ".cliff.detections",
+    "Detector": ".cliff.detector",
     "Interpolator": ".diffusion.interpolator",
     "Pipeline": ".pipeline",
     "Result": ".result",

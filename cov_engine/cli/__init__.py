@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, chain, demo, doctor, evaluate, export, predict, prepare, profile, train
+from . import bench, chain, demo, detect, doctor, evaluate, export, predict, prepare, profile, train
 
 COMMANDS = {
     "demo": demo,
@@ -18,9 +18,10 @@ COMMANDS = {
     "export": export,
     "bench": bench,
     "profile": profile,
+    "detect": detect,
     "doctor": doctor,
 }
-TRAIN_EXTRA = ("filelock", "peft", "pycocotools", "torchmetrics", "torchvision")
+TRAIN_EXTRA = ("filelock", "peft", "pycocotools", "torchmetrics")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

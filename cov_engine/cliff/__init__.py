@@ -1,0 +1,1 @@
+"""CLIFF: a Faster R-CNN whose classifier is a latent diffusion into CLIP's text space."""

@@ -1,10 +1,12 @@
 """From pairs of pictures to chains at the tokenizer's size, and their codes: for prompts and for training alike."""
 
+import contextlib
 import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from typing import Generic, TypeVar
 
 from PIL import Image
 from torch import Tensor
@@ -21,7 +23,34 @@ from .source import Source
 
 Pair = tuple[Image.Image, Image.Image]
 
+T = TypeVar("T")
+
 KEPT_CHAINS = 32
+
+
+class _Kept(Generic[T]):
+    """The latest things made from pictures. One is made at a time, and meanwhile the others can be fetched."""
+
+    def __init__(self) -> None:
+        self._made: OrderedDict[Hashable, T] = OrderedDict()
+        self._guard, self._making = threading.Lock(), threading.Lock()
+
+    def get(self, images: Sequence[Image.Image], settings: Hashable, make: Callable[[], T]) -> T:
+        digest = hashlib.sha256()
+        for image in images:
+            digest.update(repr(image.size).encode() + image.tobytes())
+        key = digest.digest(), settings
+        with self._guard:
+            made = self._made.get(key)
+        with self._making if made is None else contextlib.nullcontext():
+            made = self._made.get(key) if made is None else made
+            made = make() if made is None else made
+            with self._guard:
+                self._made[key] = made
+                self._made.move_to_end(key)
+                if len(self._made) > KEPT_CHAINS:
+                    self._made.popitem(last=False)
+        return made
 
 
 class ChainMaker:
@@ -35,8 +64,7 @@ class ChainMaker:
             self._precision = None
         tokenizers = backend_of("tokenizer", backend)
         self.tokenizer = Tokenizer.from_pretrained(parts.tokenizer, parts.family(), self._device, tokenizers)
-        self._kept: OrderedDict[tuple[bytes, ChainSettings], Chain] = OrderedDict()
-        self._lock = threading.Lock()
+        self._kept, self._codes = _Kept[Chain](), _Kept[Tensor]()
 
     @cached_property
     def interpolator(self) -> Interpolator:
@@ -49,7 +77,7 @@ class ChainMaker:
         if not settings.needs_diffusion:
             return [blend_in_rgb(source, target, count) for source, target in ends]
         # Diffusion gets the part that the tokenizer sees, so that all the frames of a chain line up.
-        seen = [(a.crop(preprocess.seen_box(a.size)), b.crop(preprocess.seen_box(b.size))) for a, b in pairs]
+        seen = [(preprocess.seen(source), preprocess.seen(target)) for source, target in pairs]
         drawn = self.interpolator.batch(seen, count, settings.num_inference_steps, settings.method, progress=progress)
         return [
             Chain([source, *(frame.resize(preprocess.size) for frame in chain.frames[1:-1]), target])
@@ -58,17 +86,11 @@ class ChainMaker:
 
     def kept(self, pair: Pair, settings: ChainSettings, progress: bool = False) -> Chain:
         """The pair's chain, built once for the same pixels and settings. Callers must not change its frames."""
-        digest = hashlib.sha256()
-        for image in pair:
-            digest.update(repr(image.size).encode() + image.tobytes())
-        key = digest.digest(), settings
-        with self._lock:
-            if key not in self._kept:
-                self._kept[key] = self.build([pair], settings, progress)[0]
-                if len(self._kept) > KEPT_CHAINS:
-                    self._kept.popitem(last=False)
-            self._kept.move_to_end(key)
-            return self._kept[key]
+        return self._kept.get(pair, settings, lambda: self.build([pair], settings, progress)[0])
+
+    def codes(self, chain: Chain) -> Tensor:
+        """Its frames' codes end to end, found once for the same pixels."""
+        return self._codes.get(chain.frames, None, lambda: self.encode([chain]).flatten())
 
     def encode(self, chains: Sequence[Chain], batch_size: int = 1) -> Tensor:
         """Codes [chains, frames, 256]."""

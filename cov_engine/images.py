@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 
 from .checks import first_line
 from .files import PathLike, replacing
@@ -17,6 +19,9 @@ from .files import PathLike, replacing
 ImageLike = Any  # A path, a file's bytes, a PIL image, or a NumPy or torch array.
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
+MOST_PIXELS = 16384 * 16384
+# `Image.open` stops at 179 megapixels, below a phone's 200, and its limit is the whole process's to set.
+LARGE_FORMATS = {b"\xff\xd8\xff": JpegImageFile, b"\x89PN": PngImageFile}
 
 
 def load_image(image: ImageLike) -> Image.Image:
@@ -50,17 +55,27 @@ def load_grey(path: Path) -> np.ndarray:
     )
 
 
+def _open(file: BinaryIO) -> Image.Image:
+    reader = LARGE_FORMATS.get(file.read(3))
+    file.seek(0)
+    Image.init()
+    formats = [kind for kind in FORMATS if kind in Image.OPEN]
+    try:
+        return reader(file) if reader else Image.open(file, formats=formats)
+    except UnidentifiedImageError:
+        raise ValueError(f"it is not an image in one of {', '.join(formats)}") from None
+
+
 def _decode(source: Any, name: str, convert: Callable[[Image.Image], Image.Image] | None = None) -> Image.Image:
     try:
-        Image.init()
-        formats = [kind for kind in FORMATS if kind in Image.OPEN]
-        image = source if isinstance(source, Image.Image) else Image.open(source, formats=formats)
-        if 0 in image.size:
-            raise ValueError(f"it is empty ({image.width}x{image.height})")
+        image = source if isinstance(source, Image.Image) else _open(source)
+        if not 0 < image.width * image.height <= MOST_PIXELS:
+            fault = f"over the limit of {MOST_PIXELS // 10**6} megapixels" if all(image.size) else "empty"
+            raise ValueError(f"it is {fault} ({image.width}x{image.height})")
         return (convert or _to_srgb)(ImageOps.exif_transpose(image))
-    except UnidentifiedImageError:
-        raise ValueError(f"cannot read {name}: it is not an image in one of {', '.join(formats)}") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError, ImageCms.PyCMSError) as error:
+    except MemoryError:
+        raise ValueError(f"cannot read {name}: there is not enough memory for its pixels") from None
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError, ImageCms.PyCMSError) as error:
         raise ValueError(f"cannot read {name}: {first_line(error)}") from error
 
 

@@ -1,12 +1,13 @@
 """Chain-of-Vision from a photo to its answer."""
 
+import asyncio
 import os
-import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import islice
-from typing import Unpack
+from typing import NoReturn, Unpack
 
 import torch
 from PIL import Image
@@ -14,34 +15,32 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .chain_maker import ChainMaker
-from .checks import check_choice
+from .checks import check_choice, check_int
 from .devices import Device, Precision, pick_device
 from .diffusion.chain import Chain
 from .diffusion.settings import ChainSettings
+from .drawing import Drawing, Query, draw
 from .files import PathLike
 from .images import ImageLike, load_image
 from .lvm.checkpoint import Checkpoint
-from .lvm.config import FRAME
 from .lvm.decoder import Decoder
 from .lvm.lora import Adapter
 from .parts import Backends, Loras, Parts, backend_of
 from .request import Options, Request
 from .result import Result
 from .runtimes.folder import open_part
+from .scheduler import Job, Scheduler
 from .source import Source
 from .tuned import TASK_FILE, TaskSettings
 
 Tasks = dict[str, tuple[TaskSettings, Adapter | None]]  # An export has its one adapter merged in.
-
-
-@dataclass(frozen=True)
-class _Query:
-    frame: Image.Image
-    size: tuple[int, int]
+BAR = "{l_bar}{bar}| {elapsed}<{remaining}"
+FREED = ("_scheduler", "_chains", "_tasks", "decoder", "tokenizer")
 
 
 class Pipeline:
-    """Calls from several threads take turns at the decoder."""
+    """One serves any number of threads and coroutines. Calls that arrive together are batched, and each gets the answer
+    that it would get alone."""
 
     def __init__(
         self,
@@ -54,7 +53,7 @@ class Pipeline:
         self.backend, self.device = decoder.backend, decoder.device
         self.tasks, self.default_task = tuple(tasks), default_task
         self._chains, self._tasks = chains, tasks
-        self._lock = threading.Lock()
+        self._scheduler = Scheduler(partial(draw, decoder, chains.tokenizer), decoder.clear_cache)
 
     @classmethod
     def from_pretrained(
@@ -107,16 +106,57 @@ class Pipeline:
         """Draw the intermediates and the answer for one picture, following a task or `examples=[(source, target)]`."""
         return self.batch([query], task, **options)[0]
 
+    async def call_async(self, query: ImageLike, task: str | None = None, **options: Unpack[Options]) -> Result:
+        """The same for asyncio. It never blocks the event loop, and cancelling it stops its work."""
+
+        def prepare() -> Job:
+            adapter, request = self._request(task, options)
+            return _job(next(self._read([query])), self._drawing(adapter, request), request, request.callback)
+
+        job = await asyncio.to_thread(prepare)
+        self._scheduler.submit([job])
+        return await asyncio.wrap_future(job.future)
+
     def batch(self, queries: Iterable[ImageLike], task: str | None = None, **options: Unpack[Options]) -> list[Result]:
         """Each query gets the answer that it would get alone. All are read before any work starts."""
         adapter, request = self._request(task, options)
-        return list(self._run(list(self._read(queries)), adapter, request))
+        read = list(self._read(queries))
+        return list(self._run(read, adapter, request, len(read)))
 
     def stream(
         self, queries: Iterable[ImageLike], task: str | None = None, **options: Unpack[Options]
     ) -> Iterator[Result]:
         """`batch` for any number of queries: it reads them as it goes, so memory stays flat."""
-        return self._run(self._read(queries), *self._request(task, options))
+        return self._run(self._read(queries), *self._request(task, options), None)
+
+    def warmup(self, tasks: Iterable[str] | None = None, batch_sizes: Iterable[int] = (1,)) -> None:
+        """Compile the kernels and set memory aside now, so that the first calls are as fast as the later ones."""
+        blank = Image.new("RGB", self.tokenizer.preprocess.size, "grey")
+        sizes = sorted((check_int("a batch size", size, 1) for size in batch_sizes), reverse=True)
+        named: list[str | None] = list(self.tasks if tasks is None else [tasks] if isinstance(tasks, str) else tasks)
+        for task in named or [None]:
+            examples = [Chain([blank] * 4)] if task is None else None
+            for size in sizes:  # The largest first, since a cache that grows is made anew.
+                self.batch([blank] * size, task, examples=examples, batch_size=size)
+
+    def close(self) -> None:
+        """Wait for the calls under way, then free the models. Later calls raise ValueError."""
+        if scheduler := vars(self).get("_scheduler"):
+            scheduler.close()
+            for name in FREED:
+                vars(self).pop(name, None)
+            torch.cuda.empty_cache()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in FREED:
+            raise ValueError("the pipeline is closed")
+        raise AttributeError(f"Pipeline has no attribute {name!r}")
+
+    def __enter__(self) -> "Pipeline":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def interpolate(
         self,
@@ -141,62 +181,46 @@ class Pipeline:
             )
         return adapter, request
 
-    def _read(self, queries: Iterable[ImageLike]) -> Iterator[_Query]:
+    def _read(self, queries: Iterable[ImageLike]) -> Iterator[Query]:
         if isinstance(queries, str | bytes | os.PathLike | Image.Image) or not isinstance(queries, Iterable):
             raise ValueError(f"queries must be a list of images, not {queries!r:.60}")
         images = map(load_image, queries)
-        return (_Query(self.tokenizer.preprocess.resize(image), image.size) for image in images)
+        return (Query(self.tokenizer.preprocess.resize(image), image.size) for image in images)
 
-    def _run(self, queries: Iterable[_Query], adapter: Adapter | None, request: Request) -> Iterator[Result]:
-        remaining, prefix = iter(queries), None
+    def _run(
+        self, queries: Iterable[Query], adapter: Adapter | None, request: Request, count: int | None
+    ) -> Iterator[Result]:
+        remaining, drawing, finished = iter(queries), None, 0
         while group := list(islice(remaining, request.batch_size)):
-            started = time.perf_counter()
-            prefix = self._prefix(request) if prefix is None else prefix
-            yield from self._answer(group, prefix, adapter, request, time.perf_counter() - started)
+            drawing = replace(drawing, example_seconds=0.0) if drawing else self._drawing(adapter, request)
+            shares, hidden = [0.0] * len(group), None if request.bars else True
+            with tqdm(desc="drawing", total=1, bar_format=BAR, disable=hidden, leave=False) as bar:
 
-    def _prefix(self, request: Request) -> Tensor:
-        if isinstance(request.examples, Tensor):
-            return request.examples.flatten()
-        chains = [
-            example if isinstance(example, Chain) else self._chains.kept(example, request.chains, request.progress)
-            for example in request.examples
-        ]
-        return self._chains.encode(chains).flatten() if chains else torch.empty(0, dtype=torch.int64)
+                def report(index: int, share: float, shares: list[float] = shares, finished: int = finished) -> None:
+                    shares[index] = share
+                    bar.update(sum(shares) / len(shares) - bar.n)
+                    if request.callback:
+                        request.callback((finished + sum(shares)) / count if count else sum(shares) / len(shares))
 
-    def _answer(
-        self, queries: list[_Query], prefix: Tensor, adapter: Adapter | None, request: Request, example_seconds: float
-    ) -> list[Result]:
-        started = time.perf_counter()
-        codes = self.tokenizer.encode([query.frame for query in queries])
-        prompt = torch.cat([prefix.expand(len(queries), -1), codes], 1)
-        encoded = time.perf_counter()
+                jobs = [_job(query, drawing, request, partial(report, index)) for index, query in enumerate(group)]
+                results = self._scheduler.run(jobs)
+            finished += len(group)
+            yield from results
 
-        count = (request.chains.num_intermediates + 1) * FRAME
-        hidden = None if request.progress else True
-        with (
-            self._lock,
-            tqdm(desc="drawing", total=count * len(queries), unit="code", disable=hidden, leave=False) as bar,
-        ):
-            self.decoder.use_adapter(adapter)
-            drawn = self.decoder.run(prompt, count, request.sampling, request.window, bar.update)
+    def _drawing(self, adapter: Adapter | None, request: Request) -> Drawing:
+        started, examples = time.perf_counter(), request.examples
+        if isinstance(examples, Tensor):
+            prefix = examples.flatten()
+        else:
+            kept = partial(self._chains.kept, settings=request.chains, progress=request.bars)
+            codes = [self._chains.codes(each if isinstance(each, Chain) else kept(each)) for each in examples]
+            prefix = torch.cat([torch.empty(0, dtype=torch.int64), *codes])
+        frames, seconds = request.chains.num_intermediates + 1, time.perf_counter() - started
+        return Drawing(prefix, frames, adapter, request.sampling, request.window, seconds)
 
-        generated = time.perf_counter()
-        tokens = drawn.tokens.view(len(queries), -1, FRAME)
-        chains = [self.tokenizer.decode(frames) for frames in tokens]
-        images = [
-            self.tokenizer.preprocess.restore(f[-1], query.size) for f, query in zip(chains, queries, strict=True)
-        ]
-        timings = {
-            "examples": example_seconds,
-            "encode": encoded - started,
-            "prefill": drawn.prefill_seconds,
-            "generate": drawn.decode_seconds,
-            "decode": time.perf_counter() - generated,
-        }
-        return [
-            Result(image, frames, row.numpy().copy(), query.frame, drawn.passes, dict(timings))
-            for image, frames, row, query in zip(images, chains, tokens, queries, strict=True)
-        ]
+
+def _job(query: Query, drawing: Drawing, request: Request, progress: Callable[[float], object] | None) -> Job:
+    return Job((query, drawing), drawing.kind, request.batch_size, progress)
 
 
 def _open_tasks(lora: Loras, checkpoint: Checkpoint) -> Tasks:

@@ -16,6 +16,15 @@ from .files import read_versioned
 PREPROCESS_FILE = "preprocess.json"
 
 
+def _moved(image: Image.Image, corner: tuple[int, int], size: tuple[int, int]) -> Image.Image:
+    """On black. Pillow's `crop` would refuse the largest photos that `load_image` takes."""
+    if image.size == size:
+        return image
+    canvas = Image.new(image.mode, size)
+    canvas.paste(image, corner)
+    return canvas
+
+
 @dataclass(frozen=True)
 class Preprocess:
     size: tuple[int, int]  # Width, height.
@@ -42,6 +51,8 @@ class Preprocess:
             return image.resize(self.size, resample)
         # torchvision's Resize and CenterCrop, rounding included, because DeLVM was trained through them.
         side = self.size[0]
+        if max(image.size) > 100 * min(image.size):  # Enlarged whole, a thin strip would take gigabytes.
+            image = self.seen(image)
         width, height = (int(side * length / min(image.size)) for length in image.size)
         left, top = round((width - side) / 2), round((height - side) / 2)
         return image.resize((width, height), resample).crop((left, top, left + side, top + side))
@@ -52,11 +63,14 @@ class Preprocess:
         left, top = (size[0] - width) // 2, (size[1] - height) // 2
         return left, top, left + width, top + height
 
+    def seen(self, image: Image.Image) -> Image.Image:
+        left, top, right, bottom = self.seen_box(image.size)
+        return _moved(image, (-left, -top), (right - left, bottom - top))
+
     def restore(self, frame: Image.Image, size: tuple[int, int]) -> Image.Image:
         """Lay a frame over the part of a picture that it was made from. What a crop cut off is black."""
         left, top, right, bottom = self.seen_box(size)
-        frame = frame.resize((right - left, bottom - top))
-        return frame if frame.size == size else frame.crop((-left, -top, size[0] - left, size[1] - top))
+        return _moved(frame.resize((right - left, bottom - top)), (left, top), size)
 
     def batch_size(self, device: torch.device) -> int:
         """Pictures for one call of an autoencoder. A CPU is fastest while the activations fit its cache."""

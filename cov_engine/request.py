@@ -1,7 +1,7 @@
 """A call's options, checked before any work and completed from its task's settings."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -35,7 +35,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     window: int | None  # Tokens checked in one pass, 1 to 64; None adapts. It changes the speed, not the answer.
     batch_size: int | None  # The most queries decoded together: 8 on a CPU and 64 on a GPU.
-    progress: bool  # Progress bars on a terminal.
+    progress: bool | Callable[[float], object]  # Bars on a terminal, or a function that is told the share done.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class Request:
     sampling: Sampling
     window: int | None
     batch_size: int
-    progress: bool
+    bars: bool
+    callback: Callable[[float], object] | None
 
     @classmethod
     def check(cls, task: TaskSettings, options: Options, decoder: Decoder) -> "Request":
@@ -67,7 +68,7 @@ class Request:
         if set(tuned) - {count}:
             raise ValueError(f"the task {task.name!r} was tuned to draw {tuned[0]} intermediates, not {count}")
 
-        batch_size = options.get("batch_size")
+        batch_size, progress = options.get("batch_size"), options.get("progress")
         chosen: dict = {name: value for name, value in options.items() if name in SAMPLING and value is not None}
         return cls(
             [_read(example) for example in examples] if stored is None else stored,
@@ -75,7 +76,8 @@ class Request:
             dataclasses.replace(task.sampling, **chosen),
             check_window(options.get("window")),
             BATCH_SIZE[decoder.device.type] if batch_size is None else check_int("batch_size", batch_size, 1),
-            options.get("progress", False),
+            bool(progress) and not callable(progress),
+            progress if callable(progress) else None,
         )
 
 

@@ -110,3 +110,11 @@ def test_a_replayed_function_follows_its_inputs_through_more_shapes_than_are_kep
     given = [torch.randn(2, size % 6 + 1, device="cuda") for size in (*range(14), 1, 1)]
     answers = [double(*each) for each in given]
     assert all(torch.equal(answer, 2 * x + y) for answer, (x, y) in zip(answers, given, strict=True))
+
+
+def test_the_batch_changes_no_token_either():
+    decoder, prompt = Decoder.random("lvm-300m", "cuda"), torch.randint(8192, (20, 330))
+    prompt[:, :200] = prompt[0, :200].clone()
+    together = decoder.generate(prompt, 100, 0.05)
+    for row in (0, 7):
+        assert torch.equal(decoder.generate(prompt[row, None], 100, 0.05)[0], together[row])

@@ -40,8 +40,10 @@ class KVCache:
         # The first sequence's tokens and pages, for the next call to build on.
         self.held = self._held_pages = torch.empty(0, dtype=torch.int32)
 
-    def sequences(self, tokens: Tensor, positions: Tensor, table: Tensor, shared: Tensor | None = None) -> Sequences:
-        caches = [Cache(*layer, table, shared) for layer in self._layers]
+    def sequences(
+        self, tokens: Tensor, positions: Tensor, table: Tensor, shared: Tensor | None = None, prefill: bool = False
+    ) -> Sequences:
+        caches = [Cache(*layer, table, shared, prefill) for layer in self._layers]
         return Sequences(tokens, positions, caches, self._pool, self._rotation)
 
     def prefill(self, tokens: Tensor, table: Tensor, shared: int) -> None:
@@ -63,7 +65,9 @@ class KVCache:
         for at in range(start, length, rows):
             width = min(rows, length - at)
             for part, pages in zip(tokens.split(rows // width), table.split(rows // width), strict=True):
-                sequences = self.sequences(part, part.new_full((len(part),), at), pages)
+                sequences = self.sequences(
+                    part, part.new_full((len(part),), at), pages, prefill=logits is None or length > PAGE
+                )
                 out = None if logits is None else logits[at : at + width]
                 model.run(
                     partial(model.forward, sequences=sequences, x=model.activations(len(part) * width), logits=out)

@@ -1,6 +1,7 @@
 """The public face of the LLaMA: loading, argument checks, and one call at a time."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ from .model import Llama, Model
 from .sampling import Sampling
 from .window import MOST_ROWS
 
+# A small model stays merged with each of its latest adapters, so that changing between them costs nothing.
+KEPT_BYTES, MOST_KEPT = 256 << 20, 8
+
 
 def check_window(window: int | None) -> int | None:
     return None if window is None else check_int("window", window, 1, MOST_ROWS)
@@ -28,6 +32,8 @@ def check_window(window: int | None) -> int | None:
 
 class Decoder:
     """A LLaMA over image codes. Calls from several threads take turns."""
+
+    _base: tuple[Weights, Precision] | None = None  # What adapters are merged into. An export has none.
 
     def __init__(
         self,
@@ -39,14 +45,20 @@ class Decoder:
     ) -> None:
         with running_on(ops.device):
             self._adopt(Llama(weights, adapter, ops, precision), adapter, num_codes)
+        self._base = weights, precision
 
     def _adopt(self, model: Model, adapter: Adapter | None, num_codes: int | None) -> None:
-        self.model, self.config, self.dtype = model, model.config, model.dtype
+        self.config, self.dtype, self._ops = model.config, model.dtype, model.ops
         self.device, self.backend = model.ops.device, model.backend
         self.num_codes = min(model.config.vocabulary, num_codes or model.config.vocabulary)
-        self._adapter, self._merged = adapter, True
+        self._adapter, self._generators = adapter, {adapter: Generator(model, self.num_codes)}
+        self._most_kept = max(1, min(MOST_KEPT, KEPT_BYTES // model.streamed_bytes()))
         self._lock = threading.Lock()
-        self._generator = Generator(model, self.num_codes)
+
+    @property
+    def model(self) -> Model:
+        with self._lock, running_on(self.device):
+            return self._generator().model
 
     @classmethod
     def from_pretrained(
@@ -92,8 +104,7 @@ class Decoder:
         """Ids [B, T] to float32 [B, T, vocabulary], on the decoder's device."""
         tokens = self._check_tokens("tokens", tokens, 0)
         with self._lock, running_on(self.device):
-            self._merge()
-            return self._generator.logits(tokens)
+            return self._generator().logits(tokens)
 
     def generate(
         self,
@@ -110,37 +121,47 @@ class Decoder:
         return tokens.to(prompt.device if isinstance(prompt, Tensor) else "cpu", copy=True)
 
     def run(
-        self, prompt: Tensor, num_tokens: int, sampling: Sampling, window: int | None, progress: Progress | None = None
+        self,
+        prompt: Tensor,
+        num_tokens: int,
+        sampling: Sampling | Sequence[Sampling],
+        window: int | None,
+        progress: Progress | None = None,
     ) -> Generation:
-        """`generate`, with the number of passes and the time taken."""
+        """`generate`, with the number of passes and the time taken. Each row may have a sampling of its own."""
         num_tokens, window = check_int("num_tokens", num_tokens, 0), check_window(window)
         prompt = self._check_tokens("prompt", prompt, num_tokens)
+        samplings = [sampling] * len(prompt) if isinstance(sampling, Sampling) else sampling
         if not num_tokens:
             return Generation(prompt[:, :0].long(), 0, 0.0, 0.0)
         with self._lock, running_on(self.device):
-            self._merge()
-            return self._generator.generate(prompt, num_tokens, sampling, window, progress)
+            return self._generator().generate(prompt, num_tokens, samplings, window, progress)
 
     def use_adapter(self, adapter: Adapter | None) -> None:
         """Change to another adapter, or to none. From then on a copy of the base weights stays in host memory."""
         with self._lock:
             if adapter is not self._adapter:
-                if not isinstance(self.model, Llama):
+                if self._base is None:
                     raise ValueError("an export's adapter is merged for good; export the other one")
-                self.model.weights.keep_in_memory()
-                self._adapter, self._merged = adapter, False
+                self._base[0].keep_in_memory()
+                self._adapter = adapter
 
     def clear_cache(self) -> None:
         """Free the KV cache, and with it the prompt that the next call could have built on."""
         with self._lock:
-            self._generator.clear()
+            for generator in self._generators.values():
+                generator.clear()
 
-    def _merge(self) -> None:
-        # The flag is set last, so a merge that is interrupted is done again.
-        if not self._merged and isinstance(self.model, Llama):
-            self._generator.clear()
-            self.model.merge(self._adapter)
-            self._merged = True
+    def _generator(self) -> Generator:
+        """The current adapter's. It is merged into the untouched base, so that no adapter ever leaves a trace."""
+        generator = self._generators.pop(self._adapter, None)
+        if generator is None:
+            assert self._base is not None
+            if len(self._generators) == self._most_kept:
+                del self._generators[next(iter(self._generators))]  # First, for there may be room for only one.
+            generator = Generator(Llama(self._base[0], self._adapter, self._ops, self._base[1]), self.num_codes)
+        self._generators[self._adapter] = generator
+        return generator
 
     def _check_tokens(self, name: str, tokens: Any, more: int) -> Tensor:
         try:

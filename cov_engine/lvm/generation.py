@@ -1,7 +1,7 @@
 """The generation loop. A pass draws and accepts tokens on the device; the host only looks between bursts."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -63,7 +63,7 @@ class Generator:
     """Owns the cache and the recorded passes of one model. Not safe to share between threads."""
 
     def __init__(self, model: Model, num_codes: int) -> None:
-        self._model, self._num_codes = model, num_codes
+        self.model, self._num_codes = model, num_codes
         self._cache: KVCache | None = None
         self._batches: dict[int, _Batch] = {}
         self._tuners: dict[int, WindowTuner] = {}
@@ -72,29 +72,29 @@ class Generator:
         self._cache, self._batches = None, {}
 
     def logits(self, tokens: Tensor) -> Tensor:
-        table = plan_pages(self._model, 1, tokens.shape[1], 0)
+        table = plan_pages(self.model, 1, tokens.shape[1], 0)
         cache = self._cache_for(table)
         cache.held = cache.held[:0]
-        shape = (*tokens.shape, self._model.config.vocabulary)
+        shape = (*tokens.shape, self.model.config.vocabulary)
         with torch.inference_mode(False):  # So that the caller may change the result in place.
-            logits = torch.empty(shape, dtype=torch.float32, device=self._model.ops.device)
+            logits = torch.empty(shape, dtype=torch.float32, device=self.model.ops.device)
         for row, out in zip(tokens, logits, strict=True):
             cache.fill(row[None], table, 0, out)
         return logits
 
     def generate(
-        self, prompt: Tensor, count: int, sampling: Sampling, window: int | None, progress: Progress | None
+        self, prompt: Tensor, count: int, samplings: Sequence[Sampling], window: int | None, progress: Progress | None
     ) -> Generation:
         """In as few equal parts as memory allows."""
         length, shared = prompt.shape[1] + count + MOST_ROWS - 1, common_length(prompt, prompt[0, :-1])
         size, held = len(prompt), self._cache.pages if self._cache else 0
-        if size > 1 and int(plan_pages(self._model, size, length, shared).max()) >= held:
-            free = free_bytes(self._model.ops.device) + held * PAGE * self._model.position_bytes()
-            size = largest_batch(self._model, length, shared, free)
-        size = min(size, self._model.most_batch)
+        if size > 1 and int(plan_pages(self.model, size, length, shared).max()) >= held:
+            free = free_bytes(self.model.ops.device) + held * PAGE * self.model.position_bytes()
+            size = largest_batch(self.model, length, shared, free)
+        size = min(size, self.model.most_batch)
         parts = [
-            self._generate(part, count, sampling, window, progress)
-            for part in prompt.tensor_split(-(-len(prompt) // size))
+            self._generate(prompt[rows], count, [samplings[row] for row in rows], window, progress)
+            for rows in torch.arange(len(prompt)).tensor_split(-(-len(prompt) // size))
         ]
         return Generation(
             torch.cat([part.tokens for part in parts]),
@@ -104,11 +104,11 @@ class Generator:
         )
 
     def _generate(
-        self, prompt: Tensor, count: int, sampling: Sampling, window: int | None, progress: Progress | None
+        self, prompt: Tensor, count: int, samplings: Sequence[Sampling], window: int | None, progress: Progress | None
     ) -> Generation:
-        started, device = time.perf_counter(), self._model.ops.device
+        started, device = time.perf_counter(), self.model.ops.device
         with span("prefill", device):
-            batch = self._start(prompt, count, sampling)
+            batch = self._start(prompt, count, samplings)
             positions = batch.positions.cpu().clone()  # Waits for the device.
         prefilled = time.perf_counter()
 
@@ -138,18 +138,18 @@ class Generator:
             raise non_finite_error("the decoder's output")
         return Generation(tokens, passes, prefilled - started, time.perf_counter() - prefilled)
 
-    def _start(self, prompt: Tensor, count: int, sampling: Sampling) -> _Batch:
+    def _start(self, prompt: Tensor, count: int, samplings: Sequence[Sampling]) -> _Batch:
         """Prefill all but the prompt's last token, which is the first row of the first pass."""
         size, length = prompt.shape
         shared = common_length(prompt, prompt[0, :-1])
         table = plan_pages(
-            self._model, size, length + count + MOST_ROWS - 1, shared
+            self.model, size, length + count + MOST_ROWS - 1, shared
         )  # The last window overhangs the end.
         cache = self._cache_for(table)
         cache.prefill(prompt[:, :-1], table, shared)
 
         if size not in self._batches:
-            self._batches[size] = _Batch(self._model, cache, size, self._num_codes)
+            self._batches[size] = _Batch(self.model, cache, size, self._num_codes)
         batch = self._batches[size]
         last_frame = prompt[:, -FRAME:]
         guesses = last_frame.repeat(1, -(-count // last_frame.shape[1]))[:, :count]
@@ -158,8 +158,8 @@ class Generator:
         batch.shared.fill_(shared // PAGE)
         batch.positions.fill_(length - 1)
         batch.ends.fill_(length + count)
-        batch.seeds.fill_(sampling.signed_seed())
-        batch.settings.copy_(torch.tensor(sampling.settings(), dtype=torch.float32))
+        batch.seeds.copy_(torch.tensor([each.signed_seed() for each in samplings]))
+        batch.settings.copy_(torch.tensor([each.settings() for each in samplings], dtype=torch.float32))
         return batch
 
     def _cache_for(self, table: Tensor) -> KVCache:
@@ -170,5 +170,5 @@ class Generator:
         if self._cache:
             pages, row_pages = max(pages, self._cache.pages), max(row_pages, self._cache.row_pages)
         self.clear()
-        self._cache = KVCache(self._model, pages, row_pages)
+        self._cache = KVCache(self.model, pages, row_pages)
         return self._cache

@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -96,15 +96,10 @@ class Llama(Model):
         if self.format and self.format not in ops.formats:
             raise ValueError(f"precision={self.format!r} does not run on the {ops.name} backend")
         self.cache_dtype = ops.small_cache_dtype() if precision.cache else ops.cache_dtype(self.dtype)
-        self.weights = weights
-        self._names = set(self.config.shapes())
-        self.merge(adapter)
-
-    def merge(self, adapter: Adapter | None) -> None:
-        """Lay the weights out afresh from the untouched base, so that no adapter ever leaves a trace."""
+        stored = set(self.config.shapes())
 
         def read(*names: str, dtype: torch.dtype = self.dtype) -> list[Tensor]:
-            tensors = zip(names, self.weights.read(names), strict=True)
+            tensors = zip(names, weights.read(names), strict=True)
             return [
                 (adapter.merge(name, tensor, self.ops.device) if adapter else tensor).to(self.ops.device).to(dtype)
                 for name, tensor in tensors
@@ -114,7 +109,7 @@ class Llama(Model):
             return read(f"{module}.weight", dtype=torch.float32)[0].clone()
 
         def matrices(*modules: str) -> tuple[list[Tensor], Tensor | None]:
-            biases = [f"{module}.bias" for module in modules if f"{module}.bias" in self._names]
+            biases = [f"{module}.bias" for module in modules if f"{module}.bias" in stored]
             bias = torch.cat(read(*biases, dtype=torch.float32)) if biases else None
             return read(*(f"{module}.weight" for module in modules)), bias
 
@@ -122,7 +117,7 @@ class Llama(Model):
             # The two tables are never quantised: they are small, and the head's errors go straight into the logits.
             return self.ops.pack(*matrices(*modules), gated, None if modules[0] in (EMBEDDING, HEAD) else self.format)
 
-        self.layers: list[Layer] = []  # Frees the old layers first.
+        self.layers: list[Layer] = []
         self.embedding = pack(EMBEDDING)
         untied = adapter and (adapter.changes(f"{EMBEDDING}.weight") or adapter.changes(f"{HEAD}.weight"))
         self.head = self.embedding if self.config.tied and not untied else pack(HEAD)
@@ -158,7 +153,7 @@ class Llama(Model):
         )
 
     def forward(self, ops: Operators, sequences: Sequences, x: Activations, logits: Tensor | None) -> None:
-        positions, stream = sequences.positions, x.stream
+        positions, stream = sequences.positions, replace(x.stream, prefill=sequences.caches[0].prefill)
         first_norm, *next_norms = [*(layer.attention_norm for layer in self.layers), self.norm]
         ops.start_stream(sequences.tokens, positions, self.embedding, first_norm, stream)
         for layer, cache, next_norm in zip(self.layers, sequences.caches, next_norms, strict=True):

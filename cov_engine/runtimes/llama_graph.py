@@ -126,8 +126,9 @@ class _Writer(Operators):
         g, config, layer = self.g, self._config, len(self.new["keys"]) - 1
         size, (keys, values) = config.head_size, (new[layer] for new in self.new.values())
         # The heads that share a key head become further rows of it: [batch, key heads, sharing x width, size].
-        q = g("Reshape", g("Transpose", self._in[qkv], perm=[0, 2, 1, 3]), [0, config.key_heads, -1, size])
-        q = g("Mul", q, torch.tensor(size**-0.5, dtype=self._dtype).numpy())
+        # Scaled first: next to the product, ONNX Runtime folds the factor in and then takes a slower kernel.
+        q = g("Mul", self._in[qkv], torch.full([config.heads, 1], size**-0.5, dtype=self._dtype).numpy())
+        q = g("Reshape", g("Transpose", q, perm=[0, 2, 1, 3]), [0, config.key_heads, -1, size])
         earlier = g("Reshape", g("Transpose", g("MatMul", q, f"keys_{layer}"), perm=[1, 2, 3, 0, 4]), [0, 0, 0, -1])
         scores = g("Concat", earlier, g("MatMul", q, g("Transpose", keys, perm=[0, 2, 3, 1])), axis=3)
         shares = self._cast(g("Softmax", g("Add", self._cast(scores, torch.float32), self._mask), axis=-1), self._dtype)

@@ -35,6 +35,7 @@ class Cache:
     values: Tensor
     table: Tensor
     shared: Tensor | None = None  # int32 [1]: this many leading pages are full, and the same for every sequence.
+    prefill: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Stream:
     normed: Tensor
     scratch: Tensor
     eps: float
+    prefill: bool = False  # A backend may round a prompt's rows differently, but not by how many there are.
 
 
 @dataclass(frozen=True)

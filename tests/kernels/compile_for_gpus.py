@@ -3,6 +3,7 @@
 It runs in a process of its own, because the other tests have Triton in interpreter mode.
 """
 
+import dataclasses
 import json
 
 import torch
@@ -45,6 +46,8 @@ def decoder_pass(ops, dtype, format, rows, hidden=4096, mlp=11008, heads=32, key
     x, qkv = tensor(rows, hidden, dtype=dtype), tensor(rows, (heads + 2 * key_heads) * size, dtype=dtype)
     pages = tensor(32, key_heads, 64, size, dtype=ops.small_cache_dtype() if small_cache else dtype)
     cache, stream = Cache(pages, pages, tensor(1, 32, dtype=torch.int32)), ops.new_stream(rows, hidden, dtype, 1e-6)
+
+    cache, stream = (dataclasses.replace(each, prefill=rows > 64) for each in (cache, stream))
 
     def weight(outputs, gated=False, format=format):
         return ops.pack([tensor(outputs, hidden, dtype=dtype)], None, gated, format)

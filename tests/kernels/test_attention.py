@@ -41,7 +41,10 @@ def test_rope_cache_and_attention_equal_float64(ops, dtype, starts, width, heads
     given = torch.randn(len(starts), width, heads + 2 * key_heads, size).to(kind)
     qkv, positions = given.view(len(starts) * width, -1).to(ops.device, copy=True), ints(ops, starts)
     turns = angles(torch.arange(row_pages * PAGE), size // 2)
-    cache, out = Cache(keys, values, ints(ops, table)), poisoned(ops, len(qkv), heads * size, dtype=kind)
+    cache, out = (
+        Cache(keys, values, ints(ops, table), None, width > 64),
+        poisoned(ops, len(qkv), heads * size, dtype=kind),
+    )
     ops.rope_cache(qkv, positions, torch.cat([turns.cos(), turns.sin()], 1).float().to(ops.device), cache)
     ops.attention(qkv, positions, cache, out)
 

@@ -1,5 +1,7 @@
 """The decoder's steps, which a backend may fuse, against float64."""
 
+import dataclasses
+
 import pytest
 import torch
 from cov_kernels import PAGE, Cache
@@ -23,7 +25,7 @@ def poisoned_stream(ops, rows, width, dtype):
     stream = ops.new_stream(rows, width, ops.activation_dtype(dtype), EPS)
     for buffer in (stream.residual, stream.normed, stream.scratch):
         buffer.fill_(torch.nan if buffer.is_floating_point() else 99)
-    return stream
+    return dataclasses.replace(stream, prefill=rows > 256)
 
 
 def started(ops, rows, width, dtype):

@@ -22,12 +22,10 @@ from .layer_norm import layer_norm
 from .linear import linear
 from .nearest_code import nearest_code
 from .packing import tiled
-from .plans import part_width
+from .plans import SPLIT_TILES, part_width
 from .sample import sample
 from .slerp import slerp
 from .start_stream import start_stream
-
-SPLIT_TILES = 8192  # More than any launch that splits its inputs has.
 
 
 class TritonOperators(Operators):
@@ -81,7 +79,16 @@ class TritonOperators(Operators):
 
     def project(self, stream: Stream, weight: Weight, out: Tensor, **fused: Any) -> None:
         squares = stream.scratch
-        self._fused(stream.normed, weight, out, squares_ptr=squares, PARTS=squares.shape[1], eps=stream.eps, **fused)
+        self._fused(
+            stream.normed,
+            weight,
+            out,
+            stream.prefill,
+            squares_ptr=squares,
+            PARTS=squares.shape[1],
+            eps=stream.eps,
+            **fused,
+        )
 
     def project_heads(
         self, stream: Stream, weight: Weight, positions: Tensor, rotation: Tensor, cache: Cache, out: Tensor
@@ -104,7 +111,14 @@ class TritonOperators(Operators):
     def project_back(self, x: Tensor, weight: Weight, norm: Tensor, stream: Stream) -> None:
         part, residual = part_width(weight.outputs), stream.residual
         self._fused(
-            x, weight, stream.normed, residual_ptr=residual, norm_ptr=norm, squares_ptr=stream.scratch, PART=part
+            x,
+            weight,
+            stream.normed,
+            stream.prefill,
+            residual_ptr=residual,
+            norm_ptr=norm,
+            squares_ptr=stream.scratch,
+            PART=part,
         )
 
     def capture(self, steps: Callable[[Operators], None]) -> Replay:

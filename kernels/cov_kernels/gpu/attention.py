@@ -16,7 +16,6 @@ from ..layouts import PAGE, Cache
 from .card import Card
 from .chain import await_inputs, fetch, release_next
 from .launch import dot_block, require_contiguous
-from .plans import STREAMED_ROWS
 
 QUERIES = 16
 PAGES_AT_ONCE = 32
@@ -186,7 +185,7 @@ def attention(card: Card, qkv: Tensor, positions: Tensor, cache: Cache, out: Ten
     given = (qkv, positions, cache.keys, cache.values, cache.table)
     shape = {"SIZE": size, "PAGE": PAGE, "BLOCK_D": dot_block(size)}
     layout = {"KEY_HEADS": key_heads, "SHARING": sharing, **shape}
-    if width > 64 or (width > 1 and rows > STREAMED_ROWS):
+    if cache.prefill:
         block_q, warps, stages = (32, 4, 1) if wide else TUNE["flash"]
         flash_kernel[batch, key_heads, triton.cdiv(width * sharing, block_q)](
             *given, out, width, row_pages, **layout, BLOCK_Q=block_q, num_warps=warps, num_stages=stages

@@ -148,11 +148,13 @@ def linear_kernel(
         tl.store(out_ptr + m * outputs + first + n[None, :], y, real & (first + n < outputs)[None, :])
 
 
-def linear(card: Card, arrivals: Tensor, x: Tensor, weight: Weight, out: Tensor, **fused: Any) -> None:
+def linear(
+    card: Card, arrivals: Tensor, x: Tensor, weight: Weight, out: Tensor, prefill: bool = False, **fused: Any
+) -> None:
     """`arrivals` is int32 zeros, and is left so."""
     require_contiguous(x=x, out=out)
     (rows, inputs), (_, stored, words) = x.shape, weight.data.shape
-    plan = plan_linear(card, rows, weight, x.itemsize)
+    plan = plan_linear(card, rows, weight, x.itemsize, prefill)
     splits = x.new_empty(plan.splits, rows, stored, dtype=torch.float32) if plan.splits > 1 else None
     tiles = triton.cdiv(weight.outputs * (1 + weight.gated), plan.outputs)
     linear_kernel[triton.cdiv(rows, plan.rows), tiles, plan.splits](

@@ -8,7 +8,7 @@ from ..formats import GROUP
 from ..layouts import Weight
 from .card import Card
 
-STREAMED_ROWS = 256  # Up to here a pass is bound by reading the weights, or nearly.
+SPLIT_TILES = 8192  # The most that a launch which splits its inputs may have.
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ def part_width(width: int) -> int:
     return min(64, max(16, triton.next_power_of_2(width) // 64))
 
 
-def plan_linear(card: Card, rows: int, weight: Weight, itemsize: int) -> Plan:
-    """Up to STREAMED_ROWS, the order of a sum does not depend on `rows`: the window then changes no bit."""
+def plan_linear(card: Card, rows: int, weight: Weight, itemsize: int, prefill: bool) -> Plan:
+    """The order of a sum does not depend on `rows`, so that neither the window nor the batch changes a bit."""
     groups, outputs, _ = weight.data.shape
     block_m = max(16, triton.next_power_of_2(rows))
     if itemsize == 4:
         return Plan(min(block_m, 64), 64, 32, 1, 4, 3)
-    if rows > STREAMED_ROWS:
+    if prefill or triton.cdiv(rows, 64) * outputs // 16 > SPLIT_TILES:
         return Plan(128, 128, GROUP if weight.format else 64, 1, 8, 3)
     splits = max(1, min(8, groups // 2, round(2 * card.multiprocessors / (outputs // 64))))
     return Plan(min(block_m, 64), 64, GROUP, splits, 4, 3, 2)

@@ -28,22 +28,21 @@ struct Brain {
 };
 
 constexpr bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
-constexpr int bits_of(Format integer) { return integer == Format::int8 ? 8 : 4; }
 
-// The inputs that share a scale: 32 in int8 and 64 in int4.
-constexpr int kBlockWords = 8;
-constexpr int block_inputs(int bits) { return kBlockWords * 32 / bits; }
+constexpr int kBlock = 32;  // Inputs that share a scale.
 
-// A group's integer weights for one block of inputs. A weight is (code - 2 ^ (bits - 1)) * scale.
-// A word holds one output's next 32 / bits codes: the first half of them in its even fields, the rest in its odd ones.
+// A group's integer weights for one block of inputs. A weight is (code - 2 ^ (Bits - 1)) * scale.
+// A word holds one output's next 32 / Bits codes: the first half of them in its even fields, the rest in its odd ones.
+template <int Bits>
 struct WeightBlock {
   Brain scales[kGroup];
-  std::uint32_t words[kBlockWords][kGroup];
+  std::uint32_t words[Bits][kGroup];
 };
 
 // One row's activations for the same inputs, as signed codes twice as wide as the weights'.
+template <int Bits>
 struct InputBlock {
-  std::int32_t words[2 * kBlockWords];
+  std::int32_t words[2 * Bits];
   std::int32_t start;  // Where a running sum starts, so that the weights' offset cancels.
   float scale;
 };
@@ -120,7 +119,14 @@ struct Linear {
   Weight weight;
   float* out;
   Index rows;
-  std::vector<InputBlock>* codes;  // For an integer weight: [rows, blocks], written by `quantise`.
+  std::vector<InputBlock<8>>* codes;  // For an integer weight: room for the blocks that `quantise` writes.
+
+  Index blocks() const { return ceil_div(weight.inputs, kBlock); }
+
+  template <int Bits>
+  InputBlock<Bits>* row_codes(Index row) const {
+    return reinterpret_cast<InputBlock<Bits>*>(codes->data()) + row * blocks();
+  }
 };
 
 struct Pack {

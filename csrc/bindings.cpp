@@ -70,7 +70,8 @@ Format integer_format(const std::string& name) {
 std::vector<Index> packed_shape(Index outputs, Index inputs, bool gated, const FormatName& format) {
   const Index groups = ceil_div(outputs, gated ? kGroup / 2 : kGroup);
   if (!format) return {groups, inputs, kGroup};
-  return {groups, ceil_div(inputs, block_inputs(bits_of(integer_format(*format)))), sizeof(WeightBlock)};
+  const Index bytes = integer_format(*format) == Format::int8 ? sizeof(WeightBlock<8>) : sizeof(WeightBlock<4>);
+  return {groups, ceil_div(inputs, kBlock), bytes};
 }
 
 class Program {
@@ -128,7 +129,7 @@ class Program {
     a.rows = x.shape(0), a.codes = &codes_;
     a.out = inout<float>("out", out, {a.rows, a.weight.outputs});
     if (is_integer(a.weight.format)) {
-      codes_.resize(std::max<std::size_t>(codes_.size(), a.rows * std::get<0>(arrays).shape(1)));
+      codes_.resize(std::max<std::size_t>(codes_.size(), a.rows * a.blocks()));
       steps_.push_back(kernels_->quantise(a));
     }
     steps_.push_back(kernels_->linear(a));
@@ -289,7 +290,7 @@ class Program {
   const Kernels* kernels_ = nullptr;
   std::vector<Step> steps_;
   std::vector<Array> held_;
-  std::vector<InputBlock> codes_;  // Steps run one after another, so all of them share it.
+  std::vector<InputBlock<8>> codes_;  // Steps run one after another, so all of them share it.
 };
 
 }  // namespace

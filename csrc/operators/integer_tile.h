@@ -5,19 +5,19 @@
 //
 // An instruction set gives `dot_shorts`, which adds each lane's two 16-bit products to it, and `dot_bytes`, which adds
 // its four products of an unsigned and a signed byte. With `kShortSums`, `dot_bytes` keeps a lane as two 16-bit sums
-// that wrap. That saves a multiplication, and a block's true sums fit: 32 x 8 x 127 < 2 ^ 15.
+// that wrap. That saves a multiplication, and a block's true sums fit: 16 x 8 x 127 < 2 ^ 15.
 
 // sums[Rows, Vecs * kLanes] += x[Rows, blocks] @ the outputs of w[blocks] from `column` on
 template <int Bits, int Rows, int Vecs>
-void integer_tile(const InputBlock* x, Index x_stride, const WeightBlock* w, Index column, Index blocks, Index ahead,
-                  float* sums) {
+void integer_tile(const InputBlock<Bits>* x, Index x_stride, const WeightBlock<Bits>* w, Index column, Index blocks,
+                  Index ahead, float* sums) {
   constexpr std::uint32_t kEvenFields = Bits == 8 ? 0x00ff00ff : 0x0f0f0f0f;
-  for (const WeightBlock* end = w + blocks; w < end; ++w, ++x) {
+  for (const WeightBlock<Bits>* end = w + blocks; w < end; ++w, ++x) {
     Ints total[Rows][Vecs];
 #pragma GCC unroll 32
     for (int i = 0; i < Rows * Vecs; ++i) total[i / Vecs][i % Vecs] = Ints{} + x[i / Vecs * x_stride].start;
 #pragma GCC unroll 16
-    for (int step = 0; step < 2 * kBlockWords; ++step) {
+    for (int step = 0; step < 2 * Bits; ++step) {
       // Hides that odd steps read the same words as even ones: there are no registers to keep them in.
       const std::uint32_t* words = w->words[step / 2] + column;
       asm("" : "+r"(words) : "i"(step));
@@ -54,9 +54,9 @@ void integer_tile(const InputBlock* x, Index x_stride, const WeightBlock* w, Ind
 
 // sums[rows, kGroup] = x @ one group of a weight + its bias
 template <int Bits>
-void multiply_group(const InputBlock* x, Index rows, const Weight& weight, Index group, float* sums) {
-  const Index blocks = ceil_div(weight.inputs, block_inputs(Bits));
-  const WeightBlock* data = static_cast<const WeightBlock*>(weight.data) + group * blocks;
+void multiply_group(const InputBlock<Bits>* x, Index rows, const Weight& weight, Index group, float* sums) {
+  const Index blocks = ceil_div(weight.inputs, kBlock);
+  const WeightBlock<Bits>* data = static_cast<const WeightBlock<Bits>*>(weight.data) + group * blocks;
   for (Index r = 0; r < rows; ++r) {
     for (Index i = 0; i < kGroup; i += kLanes) {
       store(sums + r * kGroup + i, weight.bias ? load(weight.bias + group * kGroup + i) : Vec{});
@@ -66,8 +66,7 @@ void multiply_group(const InputBlock* x, Index rows, const Weight& weight, Index
   for (Index at = 0; at < blocks; at += run) {
     cover(rows, kGroup / kLanes, [&](auto height, auto width, Index row, Index vec) {
       integer_tile<Bits, height(), width()>(x + row * blocks + at, blocks, data + at, vec * kLanes,
-                                            std::min(run, blocks - at), 2 * sizeof(WeightBlock),
-                                            sums + row * kGroup + vec * kLanes);
+                                            std::min(run, blocks - at), 4096, sums + row * kGroup + vec * kLanes);
     });
   }
 }

@@ -15,8 +15,7 @@ inline Step linear(const Linear& a) {
     const Index top = task / w.groups * kLinearRows, rows = std::min(kLinearRows, a.rows - top);
     const Index group = task % w.groups, count = std::min(width, w.outputs - group * width);
     if (is_integer(w.format)) {
-      const InputBlock* x = a.codes->data() + top * ceil_div(w.inputs, block_inputs(bits_of(w.format)));
-      with_bits(w.format, [&](auto bits) { multiply_group<bits()>(x, rows, w, group, sums); });
+      with_bits(w.format, [&](auto bits) { multiply_group(a.row_codes<bits()>(top), rows, w, group, sums); });
     } else {
       multiply_group(a.x + top * w.inputs, rows, w, group, sums, kGroup);
     }

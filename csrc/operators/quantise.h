@@ -1,16 +1,16 @@
 // Rounds a block of activations to codes of 2 * Bits bits. A value that is not finite makes the scale so too.
 template <int Bits>
-void quantise_block(const float* x, InputBlock& out) {
+void quantise_block(const float* x, InputBlock<Bits>& out) {
   using Code = std::conditional_t<Bits == 8, std::int16_t, std::int8_t>;
-  constexpr int kCount = block_inputs(Bits), kOffset = 1 << (Bits - 1);
+  constexpr int kOffset = 1 << (Bits - 1);
   std::int32_t top = 0x0c000000;  // About 1e-31, which can still be divided by. As integers, NaN is the largest.
-  for (int i = 0; i < kCount; ++i) top = std::max(top, read<std::int32_t>(x + i) & 0x7fffffff);
+  for (int i = 0; i < kBlock; ++i) top = std::max(top, read<std::int32_t>(x + i) & 0x7fffffff);
   out.scale = read<float>(&top) / std::numeric_limits<Code>::max();
 
   const float inverse = 1 / out.scale;
-  Code codes[kCount];
+  Code codes[kBlock];
   std::int32_t total = 0, upper = 0;
-  for (int i = 0; i < kCount; ++i) {
+  for (int i = 0; i < kBlock; ++i) {
     const float shifted = x[i] * inverse + kRounder;
     codes[i] = Code(read<std::int32_t>(&shifted));
     total += codes[i];
@@ -24,13 +24,13 @@ void quantise_block(const float* x, InputBlock& out) {
 inline Step quantise(const Linear& a) {
   const Index inputs = a.weight.inputs;
   return with_bits(a.weight.format, [&](auto bits) {
-    constexpr int kBits = bits(), kCount = block_inputs(kBits);
+    constexpr int kBits = bits();
     return for_each_row(a.rows, inputs, 0, [=](Index row, float*) {
       const float* x = a.x + row * inputs;
-      InputBlock* out = a.codes->data() + row * ceil_div(inputs, kCount);
-      for (Index at = 0; at + kCount <= inputs; at += kCount) quantise_block<kBits>(x + at, *out++);
-      if (const Index rest = inputs % kCount) {
-        float padded[kCount] = {};
+      InputBlock<kBits>* out = a.row_codes<kBits>(row);
+      for (Index at = 0; at + kBlock <= inputs; at += kBlock) quantise_block<kBits>(x + at, *out++);
+      if (const Index rest = inputs % kBlock) {
+        float padded[kBlock] = {};
         std::copy_n(x + inputs - rest, rest, padded);
         quantise_block<kBits>(padded, *out);
       }

@@ -11,7 +11,7 @@ from .buffers import poisoned
 
 pytest.importorskip("cov_kernels.cpu")
 
-BLOCK = {"int8": 32, "int4": 64}
+BLOCK = 32
 LARGEST_INPUT = {"int8": 32767, "int4": 127}
 
 
@@ -20,7 +20,7 @@ def native(request):
     return operators(request.param)
 
 
-@pytest.fixture(params=BLOCK)
+@pytest.fixture(params=LARGEST_INPUT)
 def format(request):
     return request.param
 
@@ -38,8 +38,8 @@ def stored(ops, matrix, format):
 
 def whole_inputs(rows, inputs, format):
     """Rows that the kernel's own rounding keeps: in each block, whole multiples of a scale, up to the largest code."""
-    blocks, most = -(-inputs // BLOCK[format]), LARGEST_INPUT[format]
-    codes = torch.randint(-most, most + 1, (rows, blocks, BLOCK[format]))
+    blocks, most = -(-inputs // BLOCK), LARGEST_INPUT[format]
+    codes = torch.randint(-most, most + 1, (rows, blocks, BLOCK))
     codes[:, :, 0] = most
     return (codes * (torch.rand(rows, blocks, 1) + 0.1) / most).flatten(1)[:, :inputs].contiguous()
 
@@ -47,7 +47,7 @@ def whole_inputs(rows, inputs, format):
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(
     st.sampled_from(instruction_sets()),
-    st.sampled_from(list(BLOCK)),
+    st.sampled_from(list(LARGEST_INPUT)),
     st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
     st.tuples(st.integers(1, 40) | st.just(301), st.integers(1, 200) | st.just(600), st.integers(1, 150)),
     st.tuples(st.booleans(), st.booleans()),
@@ -64,21 +64,20 @@ def test_linear_equals_float64_over_the_rounded_weights(instruction_set, format,
 
 
 @pytest.mark.parametrize("heavy_tails", [False, True])
-def test_weights_are_rounded_about_as_well_as_by_llama_cpp(native, format, heavy_tails):
+def test_weights_are_rounded_better_than_by_llama_cpp(native, format, heavy_tails):
     matrix = torch.distributions.StudentT(6 if heavy_tails else 1e6).sample((200, 256)) * 0.02
     blocks = matrix.view(-1, 32)
     top = blocks.gather(1, blocks.abs().argmax(1, keepdim=True))
     step, most = (top / 127, 127) if format == "int8" else (top / -8, 7)
     theirs = ((blocks / step).round().clamp(max=most) * step - blocks).norm()
-    # int4 has half as many scales as Q4_0.
-    assert (stored(native, matrix, format) - matrix).norm() < {"int8": 0.93, "int4": 1.13}[format] * theirs
+    assert (stored(native, matrix, format) - matrix).norm() < {"int8": 0.93, "int4": 0.97}[format] * theirs
 
 
 def test_inputs_are_rounded_to_the_nearest_code(native, format):
     x = torch.randn(9, 128) * torch.logspace(-20, 20, 9)[:, None]
     weight = native.pack([torch.eye(128)], format=format)
     found = product(native, x, weight).double() / stored(native, torch.eye(128), format).diagonal()
-    blocks = x.double().view(9, -1, BLOCK[format])
+    blocks = x.double().view(9, -1, BLOCK)
     steps = blocks.abs().amax(2, keepdim=True) / LARGEST_INPUT[format]
     assert ((found.view_as(blocks) - blocks) / steps).abs().max() < 0.52
 

@@ -16,6 +16,7 @@ namespace cov {
 constexpr Index kGroup = 64;     // Outputs whose weights lie side by side; weights are padded to whole groups.
 constexpr Index kPage = kGroup;  // Positions in a page of the cache.
 constexpr Index kLine = 16;      // Floats in a cache line. Added to a stride, it keeps rows out of each other's sets.
+constexpr Index kLineBytes = kLine * sizeof(float);
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 

@@ -26,12 +26,14 @@ void attend(const Attention& a, Index sequence, Index head, Index first, Index c
   const Index padded = ceil_div(length, kPage) * kPage, stride = padded + kLine;
   float *scores = scratch, *queries = scores + count * stride, *sums = queries + count * size;
 
-  // Pages lie apart, where the hardware cannot guess them, so each load prefetches its place in the next page.
-  const auto page = [&](const void* data, Index position, Index k_stride) {
-    const Index here = cache.offset(sequence, head, position);
-    const Index next = cache.offset(sequence, head, std::min(position + kPage, length - 1));
-    return Matrix<T>{static_cast<const T*>(data) + here, k_stride, next - here};
+  // Pages lie apart, where the hardware cannot guess them. After the keys come the values, then the next head's keys.
+  const auto page = [&](const void* data, Index position, Index k_stride, const T* after) {
+    const auto at = [&](Index p) { return static_cast<const T*>(data) + cache.offset(sequence, head, p); };
+    return Matrix<T>{at(position), k_stride, position + kPage < length ? at(position + kPage) : after};
   };
+  const Index first_page = cache.offset(sequence, head, 0);
+  const T* first_values = static_cast<const T*>(cache.values) + first_page;
+  const T* next_keys = static_cast<const T*>(cache.keys) + first_page + kPage * size;
 
   const float scale = 1 / std::sqrt(float(size));
   for (Index q = 0; q < count; ++q) {
@@ -39,7 +41,8 @@ void attend(const Attention& a, Index sequence, Index head, Index first, Index c
     for (Index d = 0; d < size; ++d) queries[q * size + d] = query[d] * scale;
   }
   for (Index at = 0; at < length; at += kPage) {
-    multiply(queries, size, count, page(cache.keys, at, kPage), kPage / kLanes, size, scores + at, stride);
+    multiply(queries, size, count, page(cache.keys, at, kPage, first_values), kPage / kLanes, size, scores + at,
+             stride);
   }
   float totals[kQueries];
   for (Index q = 0; q < count; ++q)
@@ -47,7 +50,7 @@ void attend(const Attention& a, Index sequence, Index head, Index first, Index c
 
   std::fill(sums, sums + count * size, 0.0f);
   for (Index at = 0; at < length; at += kPage) {
-    const Matrix<T> values = page(cache.values, at, size);
+    const Matrix<T> values = page(cache.values, at, size, next_keys);
     const Index depth = std::min(kPage, length - at);
     multiply(scores + at, stride, count, values, size / kLanes, depth, sums, size, true);
     for (Index d = size / kLanes * kLanes; d < size; ++d) {
@@ -68,9 +71,11 @@ inline Step attention(const Attention& a) {
   const Index queries = a.window.width * a.query_heads / a.cache.heads, blocks = ceil_div(queries, kQueries);
   const Index scratch_size = kQueries * (a.cache.row_pages * kPage + kLine + 2 * a.cache.head_size);
   // Head by head, so that pages which the sequences share are still cached when the next sequence wants them.
-  return {a.cache.heads * a.window.batch * blocks, scratch_size, [=](Index task, float* scratch) {
+  return {a.cache.heads * a.window.batch * blocks, scratch_size,
+          [=](Index task, float* scratch) {
             const Index head = task / blocks / a.window.batch, sequence = task / blocks % a.window.batch;
             const Index first = task % blocks * kQueries, count = std::min(kQueries, queries - first);
             (a.cache.format == Format::f16 ? attend<Half> : attend<float>)(a, sequence, head, first, count, scratch);
-          }};
+          },
+          blocks == 1};
 }

@@ -7,40 +7,43 @@
 // its four products of an unsigned and a signed byte. With `kShortSums`, `dot_bytes` keeps a lane as two 16-bit sums
 // that wrap. That saves a multiplication, and a block's true sums fit: 16 x 8 x 127 < 2 ^ 15.
 
+constexpr int kGroupVecs = std::min<int>(kTileVecs, kGroup / kLanes);
+
 // sums[Rows, Vecs * kLanes] += x[Rows, blocks] @ the outputs of w[blocks] from `column` on
 template <int Bits, int Rows, int Vecs>
-void integer_tile(const InputBlock<Bits>* x, Index x_stride, const WeightBlock<Bits>* w, Index column, Index blocks,
-                  Index ahead, float* sums) {
+Lookahead integer_tile(const InputBlock<Bits>* x, Index x_stride, const WeightBlock<Bits>* w, Index column,
+                       Index blocks, float* sums, Lookahead next) {
   constexpr std::uint32_t kEvenFields = Bits == 8 ? 0x00ff00ff : 0x0f0f0f0f;
   for (const WeightBlock<Bits>* end = w + blocks; w < end; ++w, ++x) {
     Ints total[Rows][Vecs];
 #pragma GCC unroll 32
     for (int i = 0; i < Rows * Vecs; ++i) total[i / Vecs][i % Vecs] = Ints{} + x[i / Vecs * x_stride].start;
-#pragma GCC unroll 16
-    for (int step = 0; step < 2 * Bits; ++step) {
-      // Hides that odd steps read the same words as even ones: there are no registers to keep them in.
-      const std::uint32_t* words = w->words[step / 2] + column;
-      asm("" : "+r"(words) : "i"(step));
-      Ints columns[Vecs];
+#pragma GCC unroll 1
+    for (int word = 0; word < Bits; ++word) {
+#pragma GCC unroll 2
+      for (int odd = 0; odd < 2; ++odd) {
+        // Hides that odd steps read the same words as even ones: there are no registers to keep them in.
+        const std::uint32_t* words = w->words[word] + column;
+        asm("" : "+r"(words) : "r"(odd));
+        Ints columns[Vecs];
 #pragma GCC unroll 32
-      for (int v = 0; v < Vecs; ++v) {
-        if (v * kLanes % kLine == 0 && v * kLanes / kLine % 2 == step % 2) {
-          __builtin_prefetch(reinterpret_cast<const char*>(words + v * kLanes) + ahead);
+        for (int v = 0; v < Vecs; ++v) {
+          if ((odd * Vecs + v) * kLanes % (2 * kLine) == 0) next.advance();
+          columns[v] = (Ints)(read<Words>(words + v * kLanes) >> odd * Bits & kEvenFields);
         }
-        columns[v] = (Ints)(read<Words>(words + v * kLanes) >> step % 2 * Bits & kEvenFields);
-      }
 #pragma GCC unroll 32
-      for (int r = 0; r < Rows; ++r) {
-        const Ints factor = Ints{} + x[r * x_stride].words[step];
+        for (int r = 0; r < Rows; ++r) {
+          const Ints factor = Ints{} + x[r * x_stride].words[2 * word + odd];
 #pragma GCC unroll 32
-        for (int v = 0; v < Vecs; ++v)
-          total[r][v] = (Bits == 8 ? dot_shorts : dot_bytes)(total[r][v], columns[v], factor);
+          for (int v = 0; v < Vecs; ++v)
+            total[r][v] = (Bits == 8 ? dot_shorts : dot_bytes)(total[r][v], columns[v], factor);
+        }
       }
     }
+    asm("" : "+r"(sums));  // Or the compiler keeps a second copy of the sums on the stack.
 #pragma GCC unroll 32
     for (int v = 0; v < Vecs; ++v) {
-      if (v * kLanes % (2 * kLine) == 0)
-        __builtin_prefetch(reinterpret_cast<const char*>(w->scales + column + v * kLanes) + ahead);
+      if (v * kLanes % (2 * kLine) == 0) next.advance();
       const Vec scales = load(w->scales + column + v * kLanes);
 #pragma GCC unroll 32
       for (int r = 0; r < Rows; ++r) {
@@ -50,6 +53,7 @@ void integer_tile(const InputBlock<Bits>* x, Index x_stride, const WeightBlock<B
       }
     }
   }
+  return next;
 }
 
 // sums[rows, kGroup] = x @ one group of a weight + its bias
@@ -62,11 +66,13 @@ void multiply_group(const InputBlock<Bits>* x, Index rows, const Weight& weight,
       store(sums + r * kGroup + i, weight.bias ? load(weight.bias + group * kGroup + i) : Vec{});
     }
   }
-  const Index run = rows > 4 * kTileRows ? 8 : 1;
+  const Index run = ceil_div(kAhead, sizeof *data) * (rows > 2 * kTileRows ? 2 : 1);
   for (Index at = 0; at < blocks; at += run) {
-    cover(rows, kGroup / kLanes, [&](auto height, auto width, Index row, Index vec) {
-      integer_tile<Bits, height(), width()>(x + row * blocks + at, blocks, data + at, vec * kLanes,
-                                            std::min(run, blocks - at), 4096, sums + row * kGroup + vec * kLanes);
+    Lookahead next(data + at + run, rows);
+    cover<kTileRows, kGroupVecs>(rows, kGroup / kLanes, [&](auto height, auto width, Index row, Index vec) {
+      next =
+          integer_tile<Bits, height(), width()>(x + row * blocks + at, blocks, data + at, vec * kLanes,
+                                                std::min(run, blocks - at), sums + row * kGroup + vec * kLanes, next);
     });
   }
 }

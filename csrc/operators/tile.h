@@ -4,33 +4,48 @@
 // the same bits alone, in a window, in a batch and in prefill.
 
 constexpr int kTileRows = 6;
-constexpr int kTileVecs = std::min(8, int(kGroup) / kLanes);
+constexpr int kTileVecs = 8;
+constexpr Index kAhead = 4096;  // Bytes between a load and its prefetch: enough to hide the memory's latency.
+
+// Fetches the next piece of a matrix, in order and at an even pace, while the tiles work on this one.
+// Each strip of rows calls `advance` once for each line that it reads.
+class Lookahead {
+ public:
+  Lookahead(const void* next, Index rows)
+      : at_(reinterpret_cast<std::uintptr_t>(next)), pace_(ceil_div(kLineBytes, ceil_div(rows, kTileRows))) {}
+
+  void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(at_));
+    at_ += pace_;
+  }
+
+ private:
+  std::uintptr_t at_, pace_;
+};
 
 // A right-hand matrix: element (k, column) is at data[k * stride + column].
 template <class T>
 struct Matrix {
   const T* data;
   Index stride;
-  Index ahead;  // How far ahead of each load to prefetch, in elements.
-
-  Matrix from(Index vec) const { return {data + vec * kLanes, stride, ahead}; }
+  const void* next;  // What will be read after it.
 };
 
-// sums[Rows, Vecs * kLanes] = (resume ? sums : 0) + x[Rows, depth] @ w
+// sums[Rows, Vecs * kLanes] = (resume ? sums : 0) + x[Rows, depth] @ w[depth, Vecs * kLanes]
 template <int Rows, int Vecs, class T>
-void tile(const float* x, Index x_stride, Matrix<T> w, Index depth, float* sums, Index sums_stride, bool resume) {
+Lookahead tile(const float* x, Index x_stride, const T* w, Index w_stride, Index depth, float* sums, Index sums_stride,
+               bool resume, Lookahead next) {
   Vec total[Rows][Vecs];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * Vecs; ++i) {
     total[i / Vecs][i % Vecs] = resume ? load(sums + i / Vecs * sums_stride + i % Vecs * kLanes) : Vec{};
   }
-  const T* row = w.data;
-  for (Index k = 0; k < depth; ++k, row += w.stride) {
+  for (Index k = 0; k < depth; ++k, w += w_stride) {
     Vec columns[Vecs];
 #pragma GCC unroll 32
     for (int v = 0; v < Vecs; ++v) {
-      if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(row + v * kLanes + w.ahead);
-      columns[v] = load(row + v * kLanes);
+      if (v * kLanes * sizeof(T) % kLineBytes == 0) next.advance();
+      columns[v] = load(w + v * kLanes);
     }
 #pragma GCC unroll 32
     for (int r = 0; r < Rows; ++r) {
@@ -43,10 +58,11 @@ void tile(const float* x, Index x_stride, Matrix<T> w, Index depth, float* sums,
   for (int i = 0; i < Rows * Vecs; ++i) {
     store(sums + i / Vecs * sums_stride + i % Vecs * kLanes, total[i / Vecs][i % Vecs]);
   }
+  return next;
 }
 
 // Covers `Rows` rows from `row` on, and the vectors from `vec` on, with the widest tiles that fit the registers.
-template <int Rows, int Vecs = kTileVecs, class Tile>
+template <int Rows, int Vecs, class Tile>
 void cover_strip(Index row, Index vec, Index vecs, const Tile& run) {
   if constexpr (Rows * Vecs <= kSums) {
     for (; vec + Vecs <= vecs; vec += Vecs) run(Constant<Rows>{}, Constant<Vecs>{}, row, vec);
@@ -57,11 +73,11 @@ void cover_strip(Index row, Index vec, Index vecs, const Tile& run) {
 }
 
 // Calls `run(tile's rows, tile's vectors, first row, first vector)` until [rows, vecs] is covered.
-template <int Rows = kTileRows, class Tile>
+template <int Rows = kTileRows, int Vecs = kTileVecs, class Tile>
 void cover(Index rows, Index vecs, const Tile& run, Index row = 0) {
-  for (; row + Rows <= rows; row += Rows) cover_strip<Rows>(row, 0, vecs, run);
+  for (; row + Rows <= rows; row += Rows) cover_strip<Rows, Vecs>(row, 0, vecs, run);
   if constexpr (Rows > 1) {
-    if (row < rows) cover<Rows - 1>(rows, vecs, run, row);
+    if (row < rows) cover<Rows - 1, Vecs>(rows, vecs, run, row);
   }
 }
 
@@ -69,9 +85,10 @@ void cover(Index rows, Index vecs, const Tile& run, Index row = 0) {
 template <class T>
 void multiply(const float* x, Index x_stride, Index rows, Matrix<T> w, Index vecs, Index depth, float* sums,
               Index sums_stride, bool resume = false) {
+  Lookahead next(w.next, rows);
   cover(rows, vecs, [&](auto height, auto width, Index row, Index vec) {
-    tile<height(), width()>(x + row * x_stride, x_stride, w.from(vec), depth, sums + row * sums_stride + vec * kLanes,
-                            sums_stride, resume);
+    next = tile<height(), width()>(x + row * x_stride, x_stride, w.data + vec * kLanes, w.stride, depth,
+                                   sums + row * sums_stride + vec * kLanes, sums_stride, resume, next);
   });
 }
 
@@ -81,12 +98,11 @@ inline void multiply_group(const float* x, Index rows, const Weight& weight, Ind
   with_format(weight.format, [&](auto element) {
     using T = decltype(element);
     const T* data = static_cast<const T*>(weight.data) + group * kGroup * weight.inputs;
-    // Where a group takes several tiles side by side, go a few lines at a time, so that memory is still read in order.
-    const bool one_tile = std::min<Index>(rows, kTileRows) * kGroup / kLanes <= kSums && kTileVecs * kLanes == kGroup;
-    const Index block = one_tile ? weight.inputs : (rows > kTileRows ? 256 : 32);
-    for (Index k = 0; k < weight.inputs; k += block) {
-      multiply(x + k, weight.inputs, rows, Matrix<T>{data + k * kGroup, kGroup, 4096 / sizeof(T)}, kGroup / kLanes,
-               std::min(block, weight.inputs - k), sums, sums_stride, k > 0);
+    // With few rows, go a few lines at a time, so that memory is read in order however many tiles cover them.
+    const Index run = rows > 2 * kTileRows ? 128 : kAhead / (kGroup * sizeof(T));
+    for (Index k = 0; k < weight.inputs; k += run) {
+      multiply(x + k, weight.inputs, rows, Matrix<T>{data + k * kGroup, kGroup, data + (k + run) * kGroup},
+               kGroup / kLanes, std::min(run, weight.inputs - k), sums, sums_stride, k > 0);
     }
   });
   if (!weight.bias) return;

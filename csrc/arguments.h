@@ -57,20 +57,20 @@ struct Weight {
   bool gated;
 };
 
-// Keys are [pages, heads, head_size, kPage] and values [pages, heads, kPage, head_size].
+// Keys are [pages, heads, head_size, kPage] and values [pages, heads, kPage, head_size], with any first two strides.
 struct Cache {
   void* keys;
   void* values;
   const std::int32_t* table;  // [batch, row_pages]
   Format format;
-  Index pages, heads, head_size, row_pages;
+  Index pages, heads, head_size, row_pages, page_stride, head_stride;
 
   // The first element of the page that holds `position` for a sequence and a head.
   Index offset(Index sequence, Index head, Index position) const {
     if (position < 0 || position >= row_pages * kPage) throw std::invalid_argument("a position is outside the cache");
     const Index page = table[sequence * row_pages + position / kPage];
     if (page < 0 || page >= pages) throw std::invalid_argument("the page table points outside the cache");
-    return (page * heads + head) * kPage * head_size;
+    return page * page_stride + head * head_stride;
   }
 };
 

@@ -211,7 +211,7 @@ class Program {
   using Shape = const std::vector<Index>&;
 
   // Checks the layout, and keeps the array alive as long as the program.
-  Array& hold(const char* name, Array& array, Shape shape) {
+  Array& hold(const char* name, Array& array, Shape shape, Index strided_axes = 0) {
     bool fits = array.ndim() == Index(shape.size());
     for (Index axis = 0; fits && axis < array.ndim(); ++axis) {
       const Index wanted = shape[axis];
@@ -221,7 +221,10 @@ class Program {
       throw std::invalid_argument(
           py::str("{} has shape {}, not {} (-1 is any size above 0)").format(name, array.attr("shape"), shape));
     }
-    if (!(array.flags() & Array::c_style)) throw std::invalid_argument(std::string(name) + " must be contiguous");
+    for (Index axis = array.ndim() - 1, bytes = array.itemsize(); axis >= strided_axes; bytes *= array.shape(axis--)) {
+      fits &= array.shape(axis) == 1 || array.strides(axis) == bytes;
+    }
+    if (!fits) throw std::invalid_argument(std::string(name) + " must be contiguous");
     held_.push_back(array);
     return array;
   }
@@ -271,10 +274,14 @@ class Program {
   Cache cache(CacheArrays& arrays, Index batch) {
     auto& [keys, values, table] = arrays;
     Cache c{};
-    c.keys = hold("keys", keys, {kAny, kAny, kAny, kPage}).mutable_data();
+    c.keys = hold("keys", keys, {kAny, kAny, kAny, kPage}, 2).mutable_data();
     c.pages = keys.shape(0), c.heads = keys.shape(1), c.head_size = keys.shape(2), c.format = format_of(keys);
-    c.values = hold("values", values, {c.pages, c.heads, kPage, c.head_size}).mutable_data();
+    c.values = hold("values", values, {c.pages, c.heads, kPage, c.head_size}, 2).mutable_data();
     require(c.format != Format::bf16 && format_of(values) == c.format, "the cache must be all float32 or all float16");
+    for (const int axis : {0, 1}) {
+      require(keys.shape(axis) == 1 || keys.strides(axis) == values.strides(axis), "keys and values must lie alike");
+    }
+    c.page_stride = keys.strides(0) / keys.itemsize(), c.head_stride = keys.strides(1) / keys.itemsize();
     require(c.head_size % 2 == 0, "the head size must be even");
     c.table = in<std::int32_t>("table", table, {batch, kAny});
     c.row_pages = table.shape(1);
@@ -296,6 +303,7 @@ class Program {
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
+  module.def("processors", processors);
   module.def("packed_shape", packed_shape);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -73,6 +73,14 @@ class Run {
 
 }  // namespace
 
+int processors() {
+#ifdef _OPENMP
+  return omp_get_num_procs();  // Unlike the calling thread's mask, this is right under OMP_PROC_BIND too.
+#else
+  return std::max(1u, std::thread::hardware_concurrency());
+#endif
+}
+
 void run_steps(const std::vector<Step>& steps, Index times, int threads) {
   Index widest = 1, lines = 1;
   for (const Step& step : steps) {

@@ -17,6 +17,9 @@ struct Step {
   bool streams = false;  // Bound by memory: each thread should take one unbroken run of the tasks.
 };
 
+// How many processors the affinity mask allows.
+int processors();
+
 // Runs the steps in order, `times` over. Rethrows the first exception that a task throws.
 void run_steps(const std::vector<Step>& steps, Index times, int threads);
 

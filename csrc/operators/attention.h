@@ -33,7 +33,7 @@ void attend(const Attention& a, Index sequence, Index head, Index first, Index c
   };
   const Index first_page = cache.offset(sequence, head, 0);
   const T* first_values = static_cast<const T*>(cache.values) + first_page;
-  const T* next_keys = static_cast<const T*>(cache.keys) + first_page + kPage * size;
+  const T* next_keys = static_cast<const T*>(cache.keys) + first_page + cache.head_stride;
 
   const float scale = 1 / std::sqrt(float(size));
   for (Index q = 0; q < count; ++q) {

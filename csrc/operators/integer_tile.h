@@ -66,13 +66,13 @@ void multiply_group(const InputBlock<Bits>* x, Index rows, const Weight& weight,
       store(sums + r * kGroup + i, weight.bias ? load(weight.bias + group * kGroup + i) : Vec{});
     }
   }
-  const Index run = ceil_div(kAhead, sizeof *data) * (rows > 2 * kTileRows ? 2 : 1);
-  for (Index at = 0; at < blocks; at += run) {
-    Lookahead next(data + at + run, rows);
+  constexpr Index kRun = kRunBytes / sizeof *data;
+  for (Index at = 0; at < blocks; at += kRun) {
+    Lookahead next(ahead_of(data + at, rows), rows);
     cover<kTileRows, kGroupVecs>(rows, kGroup / kLanes, [&](auto height, auto width, Index row, Index vec) {
       next =
           integer_tile<Bits, height(), width()>(x + row * blocks + at, blocks, data + at, vec * kLanes,
-                                                std::min(run, blocks - at), sums + row * kGroup + vec * kLanes, next);
+                                                std::min(kRun, blocks - at), sums + row * kGroup + vec * kLanes, next);
     });
   }
 }

@@ -5,7 +5,12 @@
 
 constexpr int kTileRows = 6;
 constexpr int kTileVecs = 8;
-constexpr Index kAhead = 4096;  // Bytes between a load and its prefetch: enough to hide the memory's latency.
+constexpr Index kRunBytes = 16384;  // Of a weight. All rows use them from the L1 cache before any goes on.
+
+// What to prefetch while `rows` rows read a weight from `data` on. Several strips need the whole next run in time.
+inline const void* ahead_of(const void* data, Index rows) {
+  return static_cast<const char*>(data) + std::min<Index>(rows * 4096, kRunBytes);
+}
 
 // Fetches the next piece of a matrix, in order and at an even pace, while the tiles work on this one.
 // Each strip of rows calls `advance` once for each line that it reads.
@@ -98,11 +103,10 @@ inline void multiply_group(const float* x, Index rows, const Weight& weight, Ind
   with_format(weight.format, [&](auto element) {
     using T = decltype(element);
     const T* data = static_cast<const T*>(weight.data) + group * kGroup * weight.inputs;
-    // With few rows, go a few lines at a time, so that memory is read in order however many tiles cover them.
-    const Index run = rows > 2 * kTileRows ? 128 : kAhead / (kGroup * sizeof(T));
-    for (Index k = 0; k < weight.inputs; k += run) {
-      multiply(x + k, weight.inputs, rows, Matrix<T>{data + k * kGroup, kGroup, data + (k + run) * kGroup},
-               kGroup / kLanes, std::min(run, weight.inputs - k), sums, sums_stride, k > 0);
+    constexpr Index kRun = kRunBytes / (kGroup * sizeof(T));
+    for (Index k = 0; k < weight.inputs; k += kRun) {
+      multiply(x + k, weight.inputs, rows, Matrix<T>{data + k * kGroup, kGroup, ahead_of(data + k * kGroup, rows)},
+               kGroup / kLanes, std::min(kRun, weight.inputs - k), sums, sums_stride, k > 0);
     }
   });
   if (!weight.bias) return;

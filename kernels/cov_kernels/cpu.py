@@ -1,6 +1,7 @@
 """The C++ kernels behind the operators' signatures."""
 
 import contextlib
+import copy
 import math
 import mmap
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _cpu  # type: ignore[attr-defined]
+from .cpu_quota import cpu_quota
 from .layouts import PAGE, Cache, Posterior, Weight
 from .operators import Operators, Replay
 
@@ -44,15 +46,20 @@ def _buffers(value: Any) -> Any:
 
 
 class CpuOperators(Operators):
-    """Float32 activations over float, int8 or int4 weights. Uses `torch.get_num_threads()` threads."""
+    """Float32 activations over float, int8 or int4 weights."""
 
     name = "cpu"
     formats = ("int8", "int4")
 
-    def __init__(self, instruction_set: str | None = None, recording: Any = None) -> None:
+    def __init__(self, instruction_set: str | None = None) -> None:
         super().__init__(torch.device("cpu"))
         self.instruction_set = instruction_set or _cpu.instruction_sets()[0]
-        self._recording = recording
+        self._quota = cpu_quota()
+        self._recording: Any = None
+
+    def threads(self) -> int:
+        """As many as torch has now, within the affinity mask and the container's limit."""
+        return min(torch.get_num_threads(), _cpu.processors(), self._quota or _cpu.processors())
 
     def small_cache_dtype(self) -> torch.dtype:
         raise ValueError("cache_precision='fp8' needs the triton or the torch backend")
@@ -70,22 +77,24 @@ class CpuOperators(Operators):
 
     def new_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         # Keys lie transposed, so that scores are the same matrix kernel as everything else.
-        keys, values = _zeros((2, pages, heads, PAGE, head_size), dtype)
+        # A head's pages lie end to end, so that a sequence whose pages are in order is one stream.
+        keys, values = _zeros((2, heads, pages, PAGE, head_size), dtype).transpose(1, 2)
         return keys.view(pages, heads, head_size, PAGE).mT, values
 
     def run(self, steps: Callable[[Operators], None]) -> None:
         self.capture(steps)(1)
 
     def capture(self, steps: Callable[[Operators], None]) -> Replay:
-        program = _cpu.Program(self.instruction_set)
-        steps(CpuOperators(self.instruction_set, program))
-        return lambda times: program.run(times, torch.get_num_threads())
+        recorder = copy.copy(self)
+        program = recorder._recording = _cpu.Program(self.instruction_set)
+        steps(recorder)
+        return lambda times: program.run(times, self.threads())
 
     def _call(self, operator: str, *arguments: Any) -> None:
         program = self._recording or _cpu.Program(self.instruction_set)
         getattr(program, operator)(*map(_buffers, arguments))
         if not self._recording:
-            program.run(1, torch.get_num_threads())
+            program.run(1, self.threads())
 
     def accept(self, drawn: Tensor, tokens: Tensor, positions: Tensor, ends: Tensor, frame: int) -> None:
         self._call("accept", drawn, tokens, positions, ends, frame)

@@ -39,17 +39,13 @@ def test_positions_and_pages_outside_the_cache_are_refused(position, page):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
-def test_a_program_runs_its_steps_in_order_and_only_when_replayed(threads):
+def test_a_program_runs_its_steps_in_order_and_only_when_replayed(threads, monkeypatch):
+    monkeypatch.setattr(CpuOperators, "threads", lambda _: threads)
     shift = CpuOperators().pack([torch.eye(512).roll(1, 0)])
     x, y = torch.arange(512.0)[None], torch.empty(1, 512)
     replay = CpuOperators().capture(lambda ops: (ops.linear(x, shift, y), ops.linear(y, shift, x)))
     assert x[0, 0] == 0
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        replay(101)
-    finally:
-        torch.set_num_threads(before)
+    replay(101)
     assert torch.equal(x[0], torch.arange(512.0).roll(202))
 
 

@@ -53,7 +53,7 @@ struct Weight {
   const void* data;
   const float* bias;  // In the groups' order, or null.
   Format format;
-  Index groups, inputs, outputs;
+  Index groups, group_bytes, inputs, outputs;
   bool gated;
 };
 
@@ -151,6 +151,7 @@ struct Attention {
   Window window;
   Cache cache;
   float* out;
+  Index threads;  // That are expected to run it.
 };
 
 struct Sample {

@@ -76,7 +76,7 @@ std::vector<Index> packed_shape(Index outputs, Index inputs, bool gated, const F
 
 class Program {
  public:
-  explicit Program(const std::string& instruction_set) {
+  Program(const std::string& instruction_set, int threads) : threads_(std::max(1, threads)) {
     for (const auto& [name, kernels] : supported()) {
       if (name == instruction_set) kernels_ = kernels;
     }
@@ -170,6 +170,7 @@ class Program {
 
   void attention(Array qkv, Array positions, CacheArrays arrays, Array out) {
     Attention a{};
+    a.threads = threads_;
     a.qkv = in<float>("qkv", qkv, {kAny, kAny});
     a.window = window(positions, qkv.shape(0));
     a.cache = cache(arrays, a.window.batch);
@@ -262,7 +263,7 @@ class Program {
     const void* data = hold(name.c_str(), packed, packed_shape(outputs, inputs, gated, format)).data();
     const Index groups = packed.shape(0);
     const float* offsets = bias ? in<float>("bias", *bias, {groups * kGroup}) : nullptr;
-    return {data, offsets, stored_format(packed, format), groups, inputs, outputs, gated};
+    return {data, offsets, stored_format(packed, format), groups, packed.nbytes() / groups, inputs, outputs, gated};
   }
 
   Weight plain_weight(WeightArrays& arrays, Index inputs) {
@@ -295,6 +296,7 @@ class Program {
   }
 
   const Kernels* kernels_ = nullptr;
+  const int threads_;  // Only guides how work is cut up; any number may run it.
   std::vector<Step> steps_;
   std::vector<Array> held_;
   std::vector<InputBlock<8>> codes_;  // Steps run one after another, so all of them share it.
@@ -311,7 +313,7 @@ PYBIND11_MODULE(_cpu, module) {
     return names;
   });
   py::class_<Program>(module, "Program")
-      .def(py::init<const std::string&>())
+      .def(py::init<const std::string&, int>())
       .def("run", &Program::run, py::call_guard<py::gil_scoped_release>())
       .def("slerp", &Program::slerp)
       .def("ddim_step", &Program::ddim_step)

@@ -17,23 +17,56 @@ struct alignas(64) Line {
   float values[16];
 };
 
-// Shares of work are numbered through the whole run. A thread takes the next and starts it once every share of the
-// earlier steps is done, so there is no barrier for an idle thread to be late to.
+// Steps that are handed out as one: a step, or several in a row that have a single task each.
+struct Stage {
+  const Step *first, *last;
+  Index shares;
+  const Step* upcoming;  // The first from here on that names its source.
+};
+
+std::vector<Stage> plan_stages(const std::vector<Step>& steps, Index threads) {
+  std::vector<Stage> stages;
+  for (const Step& step : steps) {
+    if (step.tasks == 1 && !stages.empty() && stages.back().first->tasks == 1) {
+      stages.back().last = &step;
+    } else {
+      stages.push_back({&step, &step, step.streams ? std::min(step.tasks, threads) : step.tasks, nullptr});
+    }
+  }
+  const Step* upcoming = nullptr;
+  for (auto stage = stages.rbegin(); stage != stages.rend(); ++stage) {
+    if (stage->first->streams && stage->first->source && stage->shares == threads) upcoming = stage->first;
+    stage->upcoming = upcoming;
+  }
+  return stages;
+}
+
+// Shares of work are numbered through the whole run. A thread takes the next number and starts once every share of the
+// earlier stages is done, so there is no barrier for an idle thread to be late to.
 class Run {
  public:
-  Run(const std::vector<Step>& steps, Index times, Index threads) : steps_(steps), times_(times), threads_(threads) {}
+  Run(const std::vector<Step>& steps, Index times, Index threads)
+      : stages_(plan_stages(steps, threads)), times_(times), threads_(threads), claims_(threads) {}
 
-  void work(float* scratch) {
+  void work(Index thread, float* scratch) {
+    Fetch fetch;
     Index first = 0;
     Index ticket = taken_.fetch_add(1, std::memory_order_relaxed);
     for (Index time = 0; time < times_; ++time) {
-      for (const Step& step : steps_) {
-        const Index shares = step.streams ? std::min(step.tasks, threads_) : step.tasks;
+      for (const Stage& stage : stages_) {
+        const Index shares = stage.shares;
         while (ticket < first + shares) {
-          if (!wait_for(first)) return;
+          if (const Step* next = stage.upcoming; next && next != fetch.step) {
+            const std::uintptr_t start = next->source(thread * next->tasks / threads_);
+            fetch = {next, start, start + kFetchBytes};
+          }
+          if (!wait_for(first, fetch)) return;
           try {
-            const Index share = ticket - first, end = (share + 1) * step.tasks / shares;
-            for (Index task = share * step.tasks / shares; task < end; ++task) step.run(task, scratch);
+            const Index share = stage.first->streams ? claim(thread, shares, first) : ticket - first;
+            for (const Step* step = stage.first; step <= stage.last; ++step) {
+              const Index end = (share + 1) * step->tasks / shares;
+              for (Index task = share * step->tasks / shares; task < end; ++task) step->run(task, scratch);
+            }
           } catch (...) {
             if (!failed_.exchange(true)) error_ = std::current_exception();
             return;
@@ -51,9 +84,33 @@ class Run {
   }
 
  private:
-  bool wait_for(Index count) const {
+  static constexpr std::uintptr_t kFetchBytes = 192 << 10;  // Well within any core's L2 cache.
+
+  // What is left to prefetch of a thread's share of a step.
+  struct Fetch {
+    const Step* step = nullptr;
+    std::uintptr_t at = 0, end = 0;
+  };
+
+  struct alignas(64) Claim {
+    std::atomic<Index> stage{-1};  // The first number of the last stage in which this share was taken.
+  };
+
+  // The thread's own share, which it has prefetched and may have cached from the last pass, or else a free one.
+  Index claim(Index thread, Index shares, Index first) {
+    Index share = thread % shares;
+    while (claims_[share].stage.exchange(first, std::memory_order_relaxed) == first) share = (share + 1) % shares;
+    return share;
+  }
+
+  bool wait_for(Index count, Fetch& fetch) const {
     for (int spins = 0; done_.load(std::memory_order_acquire) < count; ++spins) {
       if (failed_.load(std::memory_order_relaxed)) return false;
+      if (fetch.at < fetch.end) {
+        for (int line = 0; line < 16; ++line, fetch.at += 64)
+          __builtin_prefetch(reinterpret_cast<void*>(fetch.at), 0, 2);
+        continue;
+      }
       // A long wait means that the thread we wait for has no core; offer it ours.
       if (spins > 2000) std::this_thread::yield();
 #if defined(__x86_64__)
@@ -63,8 +120,9 @@ class Run {
     return true;
   }
 
-  const std::vector<Step>& steps_;
+  const std::vector<Stage> stages_;
   const Index times_, threads_;
+  std::vector<Claim> claims_;
   std::exception_ptr error_;
   std::atomic<bool> failed_{false};
   alignas(64) std::atomic<Index> taken_{0};
@@ -90,7 +148,7 @@ void run_steps(const std::vector<Step>& steps, Index times, int threads) {
   if (widest == 1 || threads < 1) threads = 1;
   const std::unique_ptr<Line[]> scratch(new Line[lines * threads]);
   Run run(steps, times, threads);
-  const auto work = [&](int thread) { run.work(reinterpret_cast<float*>(&scratch[thread * lines])); };
+  const auto work = [&](int thread) { run.work(thread, reinterpret_cast<float*>(&scratch[thread * lines])); };
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
   work(omp_get_thread_num());

@@ -15,6 +15,8 @@ struct Step {
   Index scratch;  // Floats of private, 64-byte aligned memory that a task needs.
   std::function<void(Index task, float* scratch)> run;
   bool streams = false;  // Bound by memory: each thread should take one unbroken run of the tasks.
+  // Where a task of such a step starts to read memory, so that a waiting thread can fetch it. It need not be valid.
+  std::function<std::uintptr_t(Index task)> source = nullptr;
 };
 
 // How many processors the affinity mask allows.

@@ -13,50 +13,85 @@ inline float exponentiate(float* scores, Index seen, Index length) {
   return sum(total);
 }
 
-// The queries of one sequence that share a key head are numbered by position, then by query head.
+// Queries that read one key head: `each` from each of some sequences. A sequence's are numbered by position, then by
+// query head.
+struct Queries {
+  Index head, sequence, sequences, first, each;
+};
+
+// A page of the cache, and the queries of a task that read it.
+struct Visit {
+  Index offset, position, depth, query, queries;
+};
+
+// In each sequence's order of positions. The full pages that all the sequences begin with are read once.
+inline std::vector<Visit> plan_visits(const Attention& a, const Queries& task) {
+  const Index last_row = (task.first + task.each - 1) / (a.query_heads / a.cache.heads);
+  const auto length = [&](Index s) { return a.window.positions[task.sequence + s] + last_row + 1; };
+  const auto offset = [&](Index s, Index at) { return a.cache.offset(task.sequence + s, task.head, at); };
+  const auto is_common = [&](Index at) {
+    for (Index s = 0; s < task.sequences; ++s) {
+      if (at + kPage > length(s) || offset(s, at) != offset(0, at)) return false;
+    }
+    return true;
+  };
+  std::vector<Visit> visits;
+  visits.reserve(task.sequences * a.cache.row_pages);
+  Index common = 0;
+  for (; is_common(common); common += kPage) {
+    visits.push_back({offset(0, common), common, kPage, 0, task.sequences * task.each});
+  }
+  for (Index s = 0; s < task.sequences; ++s) {
+    if (a.window.positions[task.sequence + s] < 0) throw std::invalid_argument("a position is negative");
+    for (Index at = common; at < length(s); at += kPage) {
+      visits.push_back({offset(s, at), at, std::min(kPage, length(s) - at), s * task.each, task.each});
+    }
+  }
+  return visits;
+}
+
 template <class T>
-void attend(const Attention& a, Index sequence, Index head, Index first, Index count, float* scratch) {
+void attend(const Attention& a, const Queries& task, float* scratch) {
   const Cache& cache = a.cache;
-  const Index size = cache.head_size, sharing = a.query_heads / cache.heads;
-  const auto row = [&](Index q) { return sequence * a.window.width + (first + q) / sharing; };
-  const auto column = [&](Index q) { return (head * sharing + (first + q) % sharing) * size; };
-  if (a.window.positions[sequence] < 0) throw std::invalid_argument("a position is negative");
-  const Index length = a.window.position(row(count - 1)) + 1;
-  cache.offset(sequence, head, length - 1);  // Throws unless the scores fit the scratch space.
-  const Index padded = ceil_div(length, kPage) * kPage, stride = padded + kLine;
+  const Index size = cache.head_size, sharing = a.query_heads / cache.heads, count = task.sequences * task.each;
+  const auto row = [&](Index q) {
+    return (task.sequence + q / task.each) * a.window.width + (task.first + q % task.each) / sharing;
+  };
+  const auto column = [&](Index q) { return (task.head * sharing + (task.first + q % task.each) % sharing) * size; };
+  const std::vector<Visit> visits = plan_visits(a, task);
+  Index padded = 0;
+  for (const Visit& visit : visits) padded = std::max(padded, visit.position + kPage);
+  const Index stride = padded + kLine;
   float *scores = scratch, *queries = scores + count * stride, *sums = queries + count * size;
 
-  // Pages lie apart, where the hardware cannot guess them. After the keys come the values, then the next head's keys.
-  const auto page = [&](const void* data, Index position, Index k_stride, const T* after) {
-    const auto at = [&](Index p) { return static_cast<const T*>(data) + cache.offset(sequence, head, p); };
-    return Matrix<T>{at(position), k_stride, position + kPage < length ? at(position + kPage) : after};
+  // The hardware cannot guess the next page. After the keys come the values, then the next head's keys.
+  const T *keys = static_cast<const T*>(cache.keys), *values = static_cast<const T*>(cache.values);
+  const auto page = [&](const T* data, const Visit& visit, Index k_stride, const T* after) {
+    return Matrix<T>{data + visit.offset, k_stride,
+                     &visit == &visits.back() ? after + visits[0].offset : data + (&visit)[1].offset};
   };
-  const Index first_page = cache.offset(sequence, head, 0);
-  const T* first_values = static_cast<const T*>(cache.values) + first_page;
-  const T* next_keys = static_cast<const T*>(cache.keys) + first_page + cache.head_stride;
 
   const float scale = 1 / std::sqrt(float(size));
   for (Index q = 0; q < count; ++q) {
     const float* query = a.qkv + row(q) * (a.query_heads + 2 * cache.heads) * size + column(q);
     for (Index d = 0; d < size; ++d) queries[q * size + d] = query[d] * scale;
   }
-  for (Index at = 0; at < length; at += kPage) {
-    multiply(queries, size, count, page(cache.keys, at, kPage, first_values), kPage / kLanes, size, scores + at,
-             stride);
+  for (const Visit& v : visits) {
+    multiply(queries + v.query * size, size, v.queries, page(keys, v, kPage, values), kPage / kLanes, size,
+             scores + v.query * stride + v.position, stride);
   }
   float totals[kQueries];
   for (Index q = 0; q < count; ++q)
     totals[q] = exponentiate(scores + q * stride, a.window.position(row(q)) + 1, padded);
 
   std::fill(sums, sums + count * size, 0.0f);
-  for (Index at = 0; at < length; at += kPage) {
-    const Matrix<T> values = page(cache.values, at, size, next_keys);
-    const Index depth = std::min(kPage, length - at);
-    multiply(scores + at, stride, count, values, size / kLanes, depth, sums, size, true);
+  for (const Visit& v : visits) {
+    multiply(scores + v.query * stride + v.position, stride, v.queries, page(values, v, size, keys + cache.head_stride),
+             size / kLanes, v.depth, sums + v.query * size, size, true);
     for (Index d = size / kLanes * kLanes; d < size; ++d) {
-      for (Index q = 0; q < count; ++q) {
-        for (Index k = 0; k < depth; ++k) {
-          sums[q * size + d] += scores[q * stride + at + k] * widen(values.data[k * size + d]);
+      for (Index q = v.query; q < v.query + v.queries; ++q) {
+        for (Index k = 0; k < v.depth; ++k) {
+          sums[q * size + d] += scores[q * stride + v.position + k] * widen(values[v.offset + k * size + d]);
         }
       }
     }
@@ -68,14 +103,26 @@ void attend(const Attention& a, Index sequence, Index head, Index first, Index c
 }
 
 inline Step attention(const Attention& a) {
-  const Index queries = a.window.width * a.query_heads / a.cache.heads, blocks = ceil_div(queries, kQueries);
-  const Index scratch_size = kQueries * (a.cache.row_pages * kPage + kLine + 2 * a.cache.head_size);
-  // Head by head, so that pages which the sequences share are still cached when the next sequence wants them.
-  return {a.cache.heads * a.window.batch * blocks, scratch_size,
-          [=](Index task, float* scratch) {
-            const Index head = task / blocks / a.window.batch, sequence = task / blocks % a.window.batch;
-            const Index first = task % blocks * kQueries, count = std::min(kQueries, queries - first);
-            (a.cache.format == Format::f16 ? attend<Half> : attend<float>)(a, sequence, head, first, count, scratch);
-          },
-          blocks == 1};
+  const Cache& cache = a.cache;
+  const Index queries = a.window.width * a.query_heads / cache.heads, blocks = ceil_div(queries, kQueries);
+  // As many sequences in a task as fit it, while every thread still gets one.
+  const Index together = std::max<Index>(1, std::min(kQueries / queries, cache.heads * a.window.batch / a.threads));
+  const Index parties = ceil_div(a.window.batch, together);
+  // Head by head, so that pages which the sequences share are still cached when the next task wants them.
+  const auto queries_of = [=](Index task) {
+    const Index sequence = task / blocks % parties * together, first = task % blocks * kQueries;
+    return Queries{task / blocks / parties, sequence, std::min(together, a.window.batch - sequence), first,
+                   std::min(kQueries, queries - first)};
+  };
+  const bool half = cache.format == Format::f16;
+  Step step{cache.heads * parties * blocks, kQueries * (cache.row_pages * kPage + kLine + 2 * cache.head_size),
+            [=](Index task, float* scratch) { (half ? attend<Half> : attend<float>)(a, queries_of(task), scratch); }};
+  step.streams = blocks == 1;
+  step.source = [=](Index task) {
+    const Queries q = queries_of(task);
+    const Index page = a.cache.table[q.sequence * a.cache.row_pages];
+    const Index offset = page * a.cache.page_stride + q.head * a.cache.head_stride;
+    return reinterpret_cast<std::uintptr_t>(a.cache.keys) + offset * (half ? sizeof(Half) : sizeof(float));
+  };
+  return step;
 }

@@ -24,5 +24,8 @@ inline Step linear(const Linear& a) {
       std::memcpy(a.out + (top + r) * w.outputs + group * width, sums + r * kGroup, count * sizeof(float));
     }
   };
-  return {w.groups * ceil_div(a.rows, kLinearRows), kLinearRows * kGroup, run, a.rows <= 64};
+  const auto source = [=](Index task) {
+    return reinterpret_cast<std::uintptr_t>(w.data) + task % w.groups * w.group_bytes;
+  };
+  return {w.groups * ceil_div(a.rows, kLinearRows), kLinearRows * kGroup, run, a.rows <= 64, source};
 }

@@ -26,8 +26,10 @@ void rotate_and_store(const RopeCache& a, Index row, Index head) {
 
 inline Step rope_cache(const RopeCache& a) {
   // Head by head: neighbouring positions' keys share cache lines, so one thread should write them.
-  const Index rows = a.window.rows();
-  return for_each_row(a.cache.heads * rows, 2 * a.cache.head_size, 0, [=](Index item, float*) {
-    (a.cache.format == Format::f16 ? rotate_and_store<Half> : rotate_and_store<float>)(a, item % rows, item / rows);
-  });
+  const auto run = [=](Index head, float*) {
+    for (Index row = 0; row < a.window.rows(); ++row) {
+      (a.cache.format == Format::f16 ? rotate_and_store<Half> : rotate_and_store<float>)(a, row, head);
+    }
+  };
+  return {a.cache.heads, 0, run, true};
 }

@@ -19,7 +19,7 @@ from .operators import Operators, Replay
 HUGE_PAGE = 2 << 20
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Zeros on huge pages where the system has them: streaming weights through 4 KB pages misses the TLB."""
     count = math.prod(shape)
     size = count * dtype.itemsize
@@ -71,14 +71,14 @@ class CpuOperators(Operators):
             bias = self.pack([bias.float()[:, None]], gated=gated).data.flatten()
         outputs = sum(map(len, matrices)) // (1 + gated)
         shape = _cpu.packed_shape(outputs, matrices[0].shape[1], gated, format)
-        data = _zeros(shape, torch.uint8 if format else matrices[0].dtype)
+        data = zeros(shape, torch.uint8 if format else matrices[0].dtype)
         self._call("pack", [matrix.detach().contiguous() for matrix in matrices], gated, format, data)
         return Weight(data, bias, outputs, gated, format)
 
     def new_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         # Keys lie transposed, so that scores are the same matrix kernel as everything else.
         # A head's pages lie end to end, so that a sequence whose pages are in order is one stream.
-        keys, values = _zeros((2, heads, pages, PAGE, head_size), dtype).transpose(1, 2)
+        keys, values = zeros((2, heads, pages, PAGE, head_size), dtype).transpose(1, 2)
         return keys.view(pages, heads, head_size, PAGE).mT, values
 
     def run(self, steps: Callable[[Operators], None]) -> None:
@@ -86,12 +86,12 @@ class CpuOperators(Operators):
 
     def capture(self, steps: Callable[[Operators], None]) -> Replay:
         recorder = copy.copy(self)
-        program = recorder._recording = _cpu.Program(self.instruction_set)
+        program = recorder._recording = _cpu.Program(self.instruction_set, self.threads())
         steps(recorder)
         return lambda times: program.run(times, self.threads())
 
     def _call(self, operator: str, *arguments: Any) -> None:
-        program = self._recording or _cpu.Program(self.instruction_set)
+        program = self._recording or _cpu.Program(self.instruction_set, self.threads())
         getattr(program, operator)(*map(_buffers, arguments))
         if not self._recording:
             program.run(1, self.threads())

@@ -7,7 +7,8 @@ import pytest
 import torch
 from cov_kernels import Cache, choose_backend
 
-from .buffers import ints
+from ..conftest import instruction_sets
+from .buffers import ints, poisoned
 
 CpuOperators = pytest.importorskip("cov_kernels.cpu").CpuOperators
 CPU = torch.device("cpu")
@@ -36,6 +37,22 @@ def test_positions_and_pages_outside_the_cache_are_refused(position, page):
         ops.rope_cache(qkv, ints(ops, [position]), torch.ones(99, 8), cache)
     with pytest.raises(ValueError, match=r"position|page"):
         ops.attention(qkv, ints(ops, [position]), cache, torch.ones(1, 16))
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize(("width", "heads"), [(1, 2), (2, 6), (13, 2)])
+def test_sequences_that_share_pages_attend_as_each_does_alone(instruction_set, width, heads):
+    ops, size = CpuOperators(instruction_set), 20
+    keys, values = (part.normal_() for part in ops.new_pages(12, 2, size, torch.float16))
+    table = ints(ops, [[5, 1, 2], [5, 1, 3], [5, 1, 4], [5, 6, 7], [5, 1, 8], [9, 1, 0], [5, 1, 2]])
+    positions, qkv = ints(ops, [150, 127, 178, 130, 70, 140, 3]), torch.randn(7, width, (heads + 4) * size)
+    alone = poisoned(ops, 7, width, heads * size)
+    for row in range(7):
+        ops.attention(qkv[row], positions[row, None], Cache(keys, values, table[row, None]), alone[row])
+    for batch in range(2, 8):
+        out = poisoned(ops, batch * width, heads * size)
+        ops.attention(qkv[:batch].flatten(0, 1), positions[:batch], Cache(keys, values, table[:batch]), out)
+        assert torch.equal(out, alone[:batch].flatten(0, 1))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])

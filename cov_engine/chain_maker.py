@@ -16,7 +16,6 @@ from .diffusion.chain import Chain
 from .diffusion.interpolator import Interpolator, blend_in_rgb
 from .diffusion.settings import ChainSettings
 from .lvm.config import FRAME
-from .lvm.tokenizer import Tokenizer
 from .parts import Backends, Parts, backend_of
 from .runtimes.folder import is_export
 from .source import Source
@@ -62,8 +61,7 @@ class ChainMaker:
         self._precision = "fp16" if Precision(precision).format else precision
         if self._device.type == "cpu" or is_export(Source(parts.diffusion)):
             self._precision = None
-        tokenizers = backend_of("tokenizer", backend)
-        self.tokenizer = Tokenizer.from_pretrained(parts.tokenizer, parts.family(), self._device, tokenizers)
+        self.tokenizer = parts.open_tokenizer(self._device, backend_of("tokenizer", backend))
         self._kept, self._codes = _Kept[Chain](), _Kept[Tensor]()
 
     @cached_property

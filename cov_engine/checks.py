@@ -1,5 +1,6 @@
 """Argument checks whose errors name the argument and its value."""
 
+import importlib
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
@@ -40,3 +41,10 @@ def summarise(names: Collection[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ValueError(f"{module} does not import ({error}); run `pip install 'cov-engine[{extra}]'`") from None

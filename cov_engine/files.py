@@ -20,9 +20,19 @@ def replacing(path: PathLike) -> Iterator[Path]:
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex}{path.suffix}")
+    partial.touch()
+    usual = partial.stat().st_mode
+    partial.unlink()
     try:
         yield partial
+        for file in [partial] if partial.is_file() else filter(Path.is_file, partial.rglob("*")):
+            if file.stat().st_mode != usual:  # safetensors makes its files unreadable to others, such as a service.
+                file.chmod(usual)
         partial.replace(path)
+    except Exception as error:  # Each library reports a full disk in a way of its own, and none names the file.
+        if shutil.disk_usage(path.parent).free < 1 << 16:
+            raise OSError(f"cannot write {path}: the disk is full") from error
+        raise
     finally:
         if partial.is_dir():
             shutil.rmtree(partial)

@@ -31,7 +31,7 @@ from .result import Result
 from .runtimes.folder import open_part
 from .scheduler import Job, Scheduler
 from .source import Source
-from .tuned import TASK_FILE, TaskSettings
+from .tuned import TASK_FILE, TaskSettings, open_adapter
 
 Tasks = dict[str, tuple[TaskSettings, Adapter | None]]  # An export has its one adapter merged in.
 BAR = "{l_bar}{bar}| {elapsed}<{remaining}"
@@ -228,10 +228,9 @@ def _open_tasks(lora: Loras, checkpoint: Checkpoint) -> Tasks:
     named = folders.items() if isinstance(folders, Mapping) else [(None, folder) for folder in folders]
     tasks: Tasks = {}
     for name, folder in named:
-        source = Source(folder)
-        settings = TaskSettings.read(source)
+        settings, adapter = open_adapter(folder, checkpoint)
         name = name or settings.name
         if name in tasks:
             raise ValueError(f"two adapters are for the task {name!r}; give lora as a dict, with a name for each")
-        tasks[name] = settings, Adapter(source, checkpoint.config)
+        tasks[name] = settings, adapter
     return tasks

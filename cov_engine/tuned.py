@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from .diffusion.settings import ChainSettings
-from .files import read_versioned, write_versioned
+from .files import PathLike, read_versioned, write_versioned
+from .lvm.checkpoint import Checkpoint
 from .lvm.config import FRAME
+from .lvm.lora import Adapter
 from .lvm.sampling import Sampling
 from .source import Source
 
@@ -23,6 +25,7 @@ class TaskSettings:
     tokenizer: str | None = None  # The codebook's fingerprint.
     sampling: Sampling = field(default_factory=Sampling)
     examples: Tensor | None = None  # Codes [examples, frames, 256].
+    base: str | None = None  # The decoder's fingerprint.
 
     @classmethod
     def read(cls, source: Source) -> "TaskSettings":
@@ -36,7 +39,8 @@ class TaskSettings:
             examples = torch.tensor(codes, dtype=torch.int64).view(
                 len(stored["examples"]), chains.num_intermediates + 2, FRAME
             )
-            return cls(stored["name"], chains, stored["tokenizer"], Sampling(**stored["sampling"]), examples)
+            sampling = Sampling(**stored["sampling"])
+            return cls(stored["name"], chains, stored["tokenizer"], sampling, examples, stored.get("base"))
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(f"{path} has a missing or wrong field: {error}") from None
 
@@ -50,8 +54,17 @@ class TaskSettings:
             "name": self.name,
             "chains": vars(self.chains),
             "tokenizer": self.tokenizer,
+            "base": self.base,
             "sampling": {name: getattr(self.sampling, name) for name in ("temperature", "top_k", "top_p")},
             **notes,
             "examples": [[" ".join(map(str, frame)) for frame in chain] for chain in self.examples.tolist()],
         }
         write_versioned(folder / TASK_FILE, content)
+
+
+def open_adapter(folder: PathLike, checkpoint: Checkpoint) -> tuple[TaskSettings, Adapter]:
+    source = Source(folder)
+    settings, adapter = TaskSettings.read(source), Adapter(source, checkpoint.config)
+    if settings.base not in (None, checkpoint.fingerprint()):
+        raise ValueError(f"the adapter {source} was tuned for another base model of the same shape")
+    return settings, adapter

@@ -1,5 +1,6 @@
 """Reading tensors from safetensors and PyTorch files, without running code and without holding whole files."""
 
+import hashlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -53,3 +54,9 @@ def load_network(kind: Any, source: Source, subfolder: str, dtype: torch.dtype, 
         raise ValueError(f"cannot load {kind.__name__} from {source}/{subfolder}: {first_line(error)}") from error
     require_names(f"{source}/{subfolder}", report["unexpected_keys"], report["missing_keys"])
     return model.requires_grad_(False).eval().to(device)
+
+
+def sign_fingerprint(weights: Iterable[Tensor]) -> str:
+    """Signs survive a change of precision, and those of each weight's first rows tell models apart."""
+    signs = torch.cat([weight[:8].signbit().flatten() for weight in weights])
+    return hashlib.sha256(signs.cpu().numpy().tobytes()).hexdigest()[:16]

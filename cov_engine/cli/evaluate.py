@@ -3,9 +3,19 @@
 import dataclasses
 import json
 from argparse import ArgumentParser, Namespace
+from functools import cache, partial
 from pathlib import Path
 
-from .options import add_data, add_pipeline, call_options, check_folder, open_pipeline, protect_inputs, report_skipped
+from .options import (
+    add_data,
+    add_pipeline,
+    call_options,
+    check_folder,
+    cluster_of,
+    open_pipeline,
+    protect_inputs,
+    report_skipped,
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,17 +42,20 @@ def run(args: Namespace) -> int:
     if args.limit is not None:
         dataset = dataclasses.replace(dataset, items=dataset.items[: check_int("--limit", args.limit, 1)])
 
+    from ..parts import Parts
     from ..tasks.evaluation import evaluate
 
-    pipe = open_pipeline(args)
-    task = pipe.default_task or (None if args.example else args.task)
-    report = evaluate(pipe, args.task, dataset, args.size, args.download_lpips, task=task, **call_options(args))
+    cluster = cluster_of(args)
+    open_pipe = partial(open_pipeline, args) if cluster else cache(partial(open_pipeline, args))
+    tokenizer = Parts.find(args.model, args.tokenizer).open_tokenizer() if cluster else open_pipe().tokenizer
+    scoring = (args.task, dataset, args.size, args.download_lpips, cluster)
+    report = evaluate(open_pipe, tokenizer.preprocess, *scoring, **call_options(args))
     fields = {name: value for name, value in vars(report).items() if name != "sheet"}
     text = json.dumps({"version": 1, "task": args.task, **fields}, indent=2)
     if args.out:
         save_image(report.sheet, args.out / "sheet.png")
-        with replacing(args.out / "scores.json") as partial:
-            partial.write_text(text + "\n", encoding="utf-8")
+        with replacing(args.out / "scores.json") as temporary:
+            temporary.write_text(text + "\n", encoding="utf-8")
     report_skipped(report.skipped)
     if args.json:
         print(text)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..cluster import Cluster
 from ..diffusion.settings import METHODS
 from ..tasks import TASKS
 
@@ -43,6 +44,21 @@ def add_cache_precision(parser: ArgumentParser) -> None:
     parser.add_argument("--cache-precision", choices=["fp8"], help="halve the KV cache, on a GPU")
 
 
+def add_cluster(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--ray", metavar="ADDRESS", help="run on this Ray cluster, whose machines must see the same files"
+    )
+    parser.add_argument("--workers", type=int, help="with --ray (default: one for each GPU, or for each machine)")
+
+
+def cluster_of(args: Namespace) -> Cluster | None:
+    if args.ray is None and args.workers is not None:
+        raise ValueError("--workers needs --ray")
+    if args.ray is not None and args.device not in (None, "cpu", "cuda"):
+        raise ValueError(f"Ray chooses each worker's GPU, so --device is cpu or cuda, not {args.device}")
+    return None if args.ray is None else Cluster(args.ray, args.workers, args.device)
+
+
 def add_chain(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--intermediates", type=int, default=2, metavar="L", help="frames between the ends (default: 2)"
@@ -69,6 +85,7 @@ def add_pipeline(parser: ArgumentParser) -> None:
     add_diffusion(parser)
     add_hardware(parser)
     add_cache_precision(parser)
+    add_cluster(parser)
     parser.add_argument(
         "--example",
         nargs=2,

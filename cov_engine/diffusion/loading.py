@@ -1,6 +1,5 @@
 """Opening a diffusers folder or hub repository."""
 
-import hashlib
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from ..preprocess import PREPROCESS_FILE, Preprocess
 from ..runtimes.folder import Export
 from ..runtimes.networks import ExportedNetwork
 from ..source import Source
-from ..weights import load_network
+from ..weights import load_network, sign_fingerprint
 from .fusing import fuse
 from .networks import Networks
 from .schedule import Schedule
@@ -72,7 +71,8 @@ def build_networks(
     encode, decode, factor, channels = _transforms(autoencoder, ops)
     if unet.config.in_channels != channels or unet.config.out_channels not in (channels, 2 * channels):
         raise ValueError(f"the UNet takes {unet.config.in_channels} channels, and its latents have {channels}")
-    fingerprint, dtype = _fingerprint(unet), unet.dtype
+    filters = (weight for _, weight in sorted(unet.named_parameters()) if weight.ndim == 4)
+    fingerprint, dtype = sign_fingerprint(filters), unet.dtype
     fuse(unet, ops, timesteps, context)
 
     def predict(latents: Tensor, timestep: Tensor) -> Tensor:
@@ -85,13 +85,6 @@ def build_networks(
         height, width = (side, side) if isinstance(side, int) else side
         preprocess = Preprocess((width * factor, height * factor))
     return Networks(encode, decode, replayed(predict, ops.device), preprocess, fingerprint, factor * reduction(unet))
-
-
-def _fingerprint(unet: Any) -> str:
-    # Signs survive a change of precision, and those of each convolution's first filters tell models apart.
-    filters = [weight for _, weight in sorted(unet.named_parameters()) if weight.ndim == 4]
-    signs = torch.cat([weight[:8].signbit().flatten() for weight in filters])
-    return hashlib.sha256(signs.cpu().numpy().tobytes()).hexdigest()[:16]
 
 
 def _empty_prompt(source: Source, device: torch.device) -> Tensor:

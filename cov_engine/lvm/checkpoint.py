@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..devices import DTYPES
 from ..source import Source
-from ..weights import map_tensors, require_names, weight_files
+from ..weights import map_tensors, require_names, sign_fingerprint, weight_files
 from .config import EMBEDDING, HEAD, Config
 
 
@@ -60,6 +60,11 @@ class Checkpoint:
         for path in {self._files[name] for name in names}:
             tensors |= map_tensors(path, [name for name in names if self._files[name] == path])
         return [tensors[name] for name in names]
+
+    def fingerprint(self) -> str:
+        """Tells this model from others of its shape, in any precision."""
+        names = [f"model.layers.{layer}.mlp.down_proj.weight" for layer in (0, self.config.layers - 1)]
+        return sign_fingerprint(self.read(names))
 
     def keep_in_memory(self) -> None:
         self._kept = self._kept or {name: self.read([name])[0].clone() for name in self._files}

@@ -14,6 +14,7 @@ from ..files import PathLike
 from ..runtimes.folder import open_part
 from ..runtimes.llama import ExportedLlama
 from ..source import Source
+from ..tuned import open_adapter
 from .checkpoint import Checkpoint, RandomWeights, Weights
 from .config import SHAPES
 from .generation import Generation, Generator, Progress
@@ -82,7 +83,7 @@ class Decoder:
             decoder._adopt(ExportedLlama(export, ops), None, num_codes)
             return decoder
         checkpoint = Checkpoint(source)
-        adapter = None if lora is None else Adapter(Source(lora), checkpoint.config)
+        adapter = None if lora is None else open_adapter(lora, checkpoint)[1]
         return cls(checkpoint, adapter, ops, formats, num_codes)
 
     @classmethod

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from cov_kernels import load_operators
-from safetensors.torch import save
+from safetensors.torch import save_file
 from torch import Tensor
 
-from ..checks import check_choice
+from ..checks import check_choice, require
 from ..devices import Precision
 from ..diffusion.interpolator import Interpolator
 from ..files import PathLike, replacing, write_versioned
@@ -21,11 +21,10 @@ from ..lvm.lora import Adapter
 from ..lvm.tokenizer import CODEBOOK_FILE, GRID, Tokenizer
 from ..parts import PARTS, Parts
 from ..source import Source
-from ..tuned import TASK_FILE, TaskSettings
+from ..tuned import TASK_FILE, TaskSettings, open_adapter
 from .folder import EXPORT_FILE, open_part
 from .networks import ExportedNetwork
 from .ort import import_onnxruntime
-from .session import require
 
 CPU = torch.device("cpu")
 # The most that a graph's output may differ from the source's, in root mean square against the source's. The quantised
@@ -94,7 +93,7 @@ def _noise(*shape: int) -> Tensor:
 def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> Errors:
     """Always in fp32, as it always runs: a rounded latent lands on another code."""
     folder.mkdir()
-    (folder / CODEBOOK_FILE).write_bytes(save({"codebook": tokenizer.codebook.contiguous()}))
+    save_file({"codebook": tokenizer.codebook.contiguous()}, folder / CODEBOOK_FILE)
     pixels = _noise(3, *tokenizer.preprocess.size[::-1]).sigmoid()
     codes = (_noise(GRID, GRID).abs() * 1e6).long() % tokenizer.num_codes
     return _export_networks(
@@ -149,14 +148,14 @@ def export(parts: Parts, lora: PathLike | None, wanted: Collection[str], precisi
     with replacing(out.resolve()) as folder:
         folder.mkdir()
         if "tokenizer" in wanted:
-            tokenizer = Tokenizer.from_pretrained(parts.tokenizer, parts.family(), backend="torch")
+            tokenizer = parts.open_tokenizer(backend="torch")
             if lora is not None:
                 TaskSettings.read(Source(lora)).require_codebook(tokenizer.fingerprint(), lora, parts.tokenizer)
             errors |= export_tokenizer(tokenizer, folder / "tokenizer")
         if "decoder" in wanted:
             source = Source(parts.decoder)
             checkpoint = Checkpoint(source)
-            adapter = None if lora is None else Adapter(Source(lora), checkpoint.config)
+            adapter = None if lora is None else open_adapter(lora, checkpoint)[1]
             errors |= export_decoder(checkpoint, adapter, precision, folder / "decoder")
             shutil.copyfile(source.require("config.json"), folder / "decoder" / "config.json")
             if adapter and (task := adapter.source.find(TASK_FILE)):

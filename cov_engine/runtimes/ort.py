@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import first_line
+from ..checks import first_line, require
 from .engines import engine_path
-from .session import Profile, Session, Shapes, require
+from .session import Profile, Session, Shapes
 
 TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.int32: np.int32, torch.int64: np.int64}
 

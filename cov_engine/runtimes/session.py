@@ -1,10 +1,8 @@
 """A graph that a runtime runs on torch's own buffers."""
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,13 +20,6 @@ class Profile:
 
     def holds(self, shapes: Shapes) -> bool:
         return all(size <= most for name in self.most for size, most in zip(shapes[name], self.most[name], strict=True))
-
-
-def require(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ValueError(f"{module} does not import ({error}); run `pip install 'cov-engine[{extra}]'`") from None
 
 
 class Session(ABC):

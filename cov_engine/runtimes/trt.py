@@ -9,9 +9,10 @@ import torch
 from cov_kernels.graph import Graph
 from torch import Tensor
 
+from ..checks import require
 from ..files import replacing
 from .engines import engine_path
-from .session import Profile, Session, require
+from .session import Profile, Session
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from ..chain_maker import ChainMaker
 from ..checks import check_float, check_int
+from ..files import replacing
 from ..lvm.as_transformers import as_transformers
 from ..lvm.checkpoint import Checkpoint
 from ..parts import Parts
@@ -61,7 +61,7 @@ class _Batches:
 def train_adapter(parts: Parts, shards: Sequence[Path], out: Path, recipe: Recipe) -> list[float]:
     """Write a task folder that `Pipeline` opens, and return each step's loss. The same call resumes a killed run."""
     source = Source(parts.decoder)
-    checkpoint, tokenizer = Checkpoint(source), ChainMaker(parts, "cpu").tokenizer
+    checkpoint, tokenizer = Checkpoint(source), parts.open_tokenizer()
     manifest, chains = read_shards(shards, tokenizer)
     _check(recipe, len(chains))
     check_fit(max(recipe.examples), manifest.chains.num_intermediates, checkpoint.config.max_positions)
@@ -90,13 +90,18 @@ def train_adapter(parts: Parts, shards: Sequence[Path], out: Path, recipe: Recip
         for parameter in model.parameters():
             if parameter.requires_grad and recipe.save_fp16:
                 parameter.data = parameter.data.half()
-        # task.json first: a reader that finds the weights without it would take them for a plain adapter.
         shown = np.random.default_rng(recipe.seed).choice(len(chains), recipe.examples[0], replace=False)
-        settings = TaskSettings(manifest.task, manifest.chains, manifest.tokenizer, examples=chains[shown])
-        settings.write(out, training=asdict(recipe) | {"steps": steps, "chains": len(chains)})
-        model.save_pretrained(out, save_embedding_layers=False)
-        (out / "README.md").unlink(missing_ok=True)  # peft's blank model card.
-        plot_losses(losses, out / "loss.png")
+        base = checkpoint.fingerprint()
+        settings = TaskSettings(manifest.task, manifest.chains, manifest.tokenizer, examples=chains[shown], base=base)
+        # Written aside and then moved, the weights last, so that a full disk leaves only a run to resume.
+        staged = out / CHECKPOINTS / "adapter"
+        shutil.rmtree(staged, ignore_errors=True)
+        with replacing(staged) as folder:
+            model.save_pretrained(folder, save_embedding_layers=False)
+            settings.write(folder, training=asdict(recipe) | {"steps": steps, "chains": len(chains)})
+            plot_losses(losses, folder / "loss.png")
+        for name in ("loss.png", "adapter_config.json", TASK_FILE, "adapter_model.safetensors"):
+            (staged / name).replace(out / name)
         shutil.rmtree(out / CHECKPOINTS)
     state.wait_for_everyone()
     return losses

@@ -30,6 +30,8 @@ from cov_engine.source import Source
 from .helpers import photo
 from .tiny_diffusion import edit_json
 
+IMPATIENT = "import runpy, time; time.sleep = lambda _: None; runpy.run_module('cov_engine', run_name='__main__')"
+
 
 @pytest.fixture
 def predict(tmp_path, capsys):
@@ -118,7 +120,7 @@ def test_a_hub_that_fails(tmp_path, hub):
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
         command = ["export", "--model", "gone/model", "--parts", "decoder", "--out", tmp_path / "out"]
         done = subprocess.run(
-            [sys.executable, "-m", "cov_engine", *command], env=os.environ | settings, capture_output=True, text=True
+            [sys.executable, "-c", IMPATIENT, *command], env=os.environ | settings, capture_output=True, text=True
         )
         server.shutdown()
     (line,) = done.stderr.splitlines()

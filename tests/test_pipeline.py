@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from peft import PeftModel
 from PIL import Image
 from transformers import AutoModelForCausalLM
@@ -141,3 +143,17 @@ def test_import_loads_no_heavy_library():
 
 def test_the_bundled_model_is_under_20_mb():
     assert sum(path.stat().st_size for path in BUNDLED.rglob("*")) < 20_000_000
+
+
+@settings(max_examples=12, derandomize=True, deadline=None)
+@given(
+    st.sampled_from(list(TASKS)),
+    st.integers(-(2**63), 2**63),
+    st.sampled_from([0, 0.5, 1.2]),
+    st.integers(2, 64),
+    st.integers(1, 3),
+)
+def test_any_window_gives_the_tokens_of_plain_decoding(pipe, task, seed, temperature, window, batch):
+    queries, options = [DARK, CAT, CUP][:batch], {"seed": seed, "temperature": temperature, "top_p": 0.95}
+    plain = pipe(queries[-1], task, window=1, **options)
+    assert np.array_equal(pipe.batch(queries, task, window=window, **options)[-1].tokens, plain.tokens)

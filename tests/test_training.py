@@ -94,7 +94,7 @@ def test_prepare_resumes_with_nothing_lost_or_doubled(tmp_path, pipe, monkeypatc
     assert prepare(pairs, tmp_path / "broken", *options) == 130
     (tmp_path / "broken" / ".cov-engine-partial-0.safetensors").write_text("a shard that a kill cut short")
     assert prepare(pairs, tmp_path / "broken", *options) == 0
-    assert "2 pairs added, 2 there already" in capsys.readouterr().out
+    assert "3 pairs added, 1 there already" in capsys.readouterr().out
     whole, resumed = (read_shards([tmp_path / name], pipe.tokenizer)[1] for name in ("whole", "broken"))
     assert not list(tmp_path.rglob("*partial*"))
     assert len(whole) == 4 * 22

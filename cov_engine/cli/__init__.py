@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import sys
 from collections.abc import Sequence
 
@@ -51,4 +52,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def console() -> int:
     """`main` in a process of its own, where collecting the libraries' millions of lasting objects is time lost."""
     gc.set_threshold(200_000)
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # It would report each retry, ahead of our one line.
     return main()

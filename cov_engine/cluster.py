@@ -65,7 +65,7 @@ def spread(
         connection = ray.init(cluster.address, logging_level=logging.ERROR, log_to_driver=False)
     except ConnectionError as error:
         raise ValueError(f"there is no Ray cluster at {cluster.address}: {first_line(error)}") from None
-    with connection, contextlib.redirect_stdout(sys.stderr):  # Ray prints its news, and standard output may be JSON.
+    with contextlib.redirect_stdout(sys.stderr), connection:  # Ray prints its news, and standard output may be JSON.
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         context = data.DataContext.get_current()
         context.enable_progress_bars, context.execution_options.preserve_order = False, True

@@ -43,12 +43,14 @@ def test_bench_times_us_and_a_peer_and_counts_the_least_work(model, tmp_path, ca
 
 def test_the_table_sets_peers_against_ours_and_labels_the_papers_card():
     peer = Measurement("plain", "lvm-7b", "bf16", "transformers eager", [5.0, 6.0, 9.0])
-    ours = Measurement("plain", "lvm-7b", "int8", "cov_engine", [1.5], 1, {"prefill": 0.02}, 7e9, 1.7e12, 3e14, 0.504)
+    ours = Measurement(
+        "plain", "lvm-7b", "int8", "cov_engine", [1.5], 1, {"prefill": 0.02}, 7e9, 1.7e12, 3e14, (0.504, "an H20")
+    )
     lines = Report(CEILINGS, [peer, ours], {"diffusers": "no memory"}).text().splitlines()
     header, _, first, second = ([cell.strip() for cell in line.split("|")[6:-1]] for line in lines[2:6])
     assert dict(zip(header, first, strict=True)) == {
         **{"ms each": "1500", "spread": "", "time against ours": "", "stages": "prefill 20.0"},
-        **{"bandwidth": "85%", "matmul": "60%", "peak GB": "7.0", "paper, on an H20": "504"},
+        **{"bandwidth": "85%", "matmul": "60%", "peak GB": "7.0", "the paper": "504 on an H20"},
     }
     assert second[:3] == ["6000", "5000 to 9000", "4.00x"]
     assert lines[-1] == "diffusers failed: no memory"

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ..devices import DTYPES
 from ..preprocess import Preprocess
-from ..runtimes.folder import RUNTIMES
 from .measurement import Measurement, take_peak_bytes, timed
 from .models import SD_SCHEDULE, open_interpolator, open_tokenizer, stable_diffusion
 from .settings import Settings
@@ -91,7 +90,7 @@ def operators(settings: Settings) -> Iterator[Measurement | None]:
     yield None
     device, scheduler = settings.device, DDIMScheduler(**SD_SCHEDULE)
     ops, fractions = (
-        load_operators("auto" if settings.backend in RUNTIMES else settings.backend, device),
+        load_operators(settings.operators, device),
         torch.tensor([1 / 3, 2 / 3], device=device),
     )
     sample, noise, out = torch.randn(3, 2, 16384, device=device)

@@ -74,7 +74,7 @@ def ours(settings: Settings, model: str, precision: Precision) -> Iterator[Measu
                 peak_bytes=take_peak_bytes(device),
                 bytes_per_second=moved / generate,
                 flops_per_second=flops / prefill,
-                paper_seconds=sentence.paper_ms / 1000 if model == "lvm-7b" else None,
+                paper=(sentence.paper_ms / 1000, "an H20") if model == "lvm-7b" else None,
             )
     for window in WINDOWS if "passes" in settings.works else ():
         runs = generations(Sentence(864, 64, 0), 1, window)  # As far into the context as `plain` is on average.

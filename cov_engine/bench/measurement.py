@@ -21,7 +21,7 @@ class Measurement:
     peak_bytes: int | None = None
     bytes_per_second: float | None = None  # The least that generating must read, over the time that it took.
     flops_per_second: float | None = None  # The same for prefill's arithmetic.
-    paper_seconds: float | None = None
+    paper: tuple[float, str] | None = None  # Its seconds, and its card.
 
 
 def clock(device: torch.device) -> float:

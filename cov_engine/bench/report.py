@@ -61,13 +61,13 @@ class Report:
             share(each.bytes_per_second, self.ceilings.bytes_per_second),
             share(each.flops_per_second, self.ceilings.flops_per_second),
             f"{each.peak_bytes / 1e9:.1f}" if each.peak_bytes else "",
-            milliseconds(each.paper_seconds) if each.paper_seconds else "",
+            f"{milliseconds(each.paper[0])} on {each.paper[1]}" if each.paper else "",
         ]
 
     def text(self) -> str:
         header = (
             "model", "work", "batch", "engine", "precision", "ms each", "spread", "time against ours", "stages",
-            "bandwidth", "matmul", "peak GB", "paper, on an H20",
+            "bandwidth", "matmul", "peak GB", "the paper",
         )  # fmt: skip
         rows = [self._row(each, case[0]) for case in self._cases() for each in case]
         failures = [f"{name} failed: {cause}" for name, cause in self.failures.items()]
@@ -87,9 +87,8 @@ class Report:
             bars += [
                 (f"{label}: {each.engine} {each.precision}", median(each.seconds), each.engine == OURS) for each in case
             ]
-            bars += [
-                (f"{label}: the paper, on an H20", seconds, None) for seconds in [case[0].paper_seconds] if seconds
-            ]
+            if paper := case[0].paper:
+                bars.append((f"{label}: the paper, on {paper[1]}", paper[0], None))
         figure = Figure(figsize=(10, 1 + 0.22 * len(bars)), layout="constrained")
         axes, colours = figure.subplots(), {True: "tab:blue", False: "tab:orange", None: "silver"}
         drawn = axes.barh(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from cov_kernels import BACKENDS
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,8 @@ class Settings:
     @property
     def network_precision(self) -> str:
         return "fp16" if self.device.type == "cuda" else "fp32"
+
+    @property
+    def operators(self) -> str:
+        """The backend of whatever is not an exported graph."""
+        return self.backend if self.backend in BACKENDS else "auto"

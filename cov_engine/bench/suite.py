@@ -8,7 +8,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ..devices import Precision
-from . import chains, decoding
+from . import chains, decoding, detection
 from .ceilings import Ceilings
 from .report import Report
 from .settings import Settings
@@ -27,7 +27,7 @@ def jobs_of(settings: Settings) -> dict[str, Job]:
             own[f"{model} {weights or 'as stored'}"] = partial(decoding.ours, settings, model, precision)
     if "chain" in settings.works:
         peers["diffusers"], own["chain"] = partial(chains.diffusers, settings), partial(chains.ours, settings)
-    others = {"operators": chains.operators, "tokenizer": chains.tokenizer}
+    others = {"operators": chains.operators, "tokenizer": chains.tokenizer, "detector": detection.detector}
     own |= {work: partial(job, settings) for work, job in others.items() if work in settings.works}
     return (peers if settings.peers else {}) | own
 

@@ -14,7 +14,7 @@ from . import options
 if TYPE_CHECKING:
     from ..bench.settings import Settings
 
-WORKS = ("sentences", "passes", "chain", "operators", "tokenizer")
+WORKS = ("sentences", "passes", "chain", "operators", "tokenizer", "detector")
 PEERS = ("eager", "compiled")
 
 

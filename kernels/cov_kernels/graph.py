@@ -21,6 +21,7 @@ class Graph:
                 self._graph.replay()
 
     def _capture(self) -> torch.cuda.CUDAGraph:
+        torch.cuda.empty_cache()  # Nothing else gives back the memory of graphs that have been dropped.
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

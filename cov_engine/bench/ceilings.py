@@ -19,10 +19,15 @@ class Ceilings:
         on_gpu = device.type == "cuda"
         generator = torch.Generator(device).manual_seed(0)
         values = torch.rand(2**28, device=device, generator=generator)
-        side, dtype = (8192, torch.bfloat16) if on_gpu else (2048, torch.float32)
+        side, dtype, calls = (8192, torch.bfloat16, 8) if on_gpu else (2048, torch.float32, 1)
         matrix = torch.randn(side, side, dtype=dtype, device=device, generator=generator)
-        moving = min(timed(values.clone if on_gpu else values.sum, device, 5, 8 if on_gpu else 1))
-        multiplying = min(timed(lambda: matrix @ matrix, device, 5, 8 if on_gpu else 1))
+        products = [lambda: matrix @ matrix]
+        if not on_gpu:  # The same product through PyTorch's other library, which on AMD is twice as fast.
+            products.append(
+                lambda: torch.conv2d(matrix.view(1, -1, 1, side).permute(0, 3, 1, 2), matrix[..., None, None])
+            )
+        moving = min(timed(values.clone if on_gpu else values.sum, device, 5, calls))
+        multiplying = min(min(timed(product, device, 5, calls)) for product in products)
         name = (
             torch.cuda.get_device_name(device)
             if on_gpu

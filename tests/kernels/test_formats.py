@@ -2,13 +2,23 @@ import pytest
 import torch
 from cov_kernels.formats import BITS, GROUP, quantise
 
+from ..conftest import GPU, operators
 from .buffers import TOLERANCE, poisoned
 
 
+@pytest.fixture(params=["torch", "triton"])
+def ops(request):
+    """The C++ kernels have layouts of their own, and their own tests."""
+    return operators(request.param)
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16] if GPU else [torch.float16], ids=str)
+def dtype(request):
+    return request.param
+
+
 @pytest.fixture(params=BITS)
-def format(request, ops, dtype):
-    if ops.name == "cpu" or dtype == torch.float32:
-        pytest.skip("the C++ kernels have formats of their own" if ops.name == "cpu" else "scales are 16-bit")
+def format(request):
     return request.param
 
 

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,12 +24,16 @@ class Job:
     future: Future = field(default_factory=Future)
 
     def finish(self, outcome: Any) -> None:
-        with suppress(Exception):  # It was cancelled meanwhile.
-            (self.future.set_exception if isinstance(outcome, Exception) else self.future.set_result)(outcome)
+        with suppress(InvalidStateError):  # It was cancelled meanwhile.
+            (self.future.set_exception if isinstance(outcome, BaseException) else self.future.set_result)(outcome)
 
 
 # From the jobs' work, and a function to report the share done, to their results.
 Runner = Callable[[list[Any], Callable[[float], None]], Sequence[Any]]
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 class Scheduler:
@@ -50,7 +54,7 @@ class Scheduler:
     def run(self, jobs: Sequence[Job]) -> list[Any]:
         self._enqueue(jobs)
         try:
-            if threading.current_thread() is threading.main_thread() and self._turn.acquire(blocking=False):
+            if _on_main_thread() and self._turn.acquire(blocking=False):
                 try:
                     while not all(job.future.done() for job in jobs):
                         self._take_turn()
@@ -116,7 +120,9 @@ class Scheduler:
                 try:
                     if job.progress and not job.future.done():
                         job.progress(share)
-                except Exception as error:
+                except BaseException as error:  # Whatever it is, it is that caller's; but Ctrl-C is this thread's.
+                    if isinstance(error, KeyboardInterrupt) and _on_main_thread():
+                        raise
                     job.finish(error)
             if all(job.future.done() for job in batch):
                 raise CancelledError

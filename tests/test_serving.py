@@ -81,17 +81,18 @@ def test_a_batch_that_runs_out_of_memory_harms_only_the_query_that_cannot_run(pi
     assert "a batch of 3 failed (no room)" in caplog.text
 
 
-def test_a_callback_that_raises_ends_only_its_own_call(pipe, alone, batches):
+@pytest.mark.parametrize("error", [TimeoutError, SystemExit])
+def test_a_callback_that_raises_ends_only_its_own_call(pipe, alone, batches, error):
     def impatient(share):
         if share:
-            raise TimeoutError
+            raise error
 
     with Held(pipe, 2) as pool:
         stopped, other = (
             pool.submit(pipe, QUERIES[1], "edge", progress=impatient),
             pool.submit(pipe, QUERIES[0], "edge"),
         )
-    assert isinstance(stopped.exception(), TimeoutError)
+    assert isinstance(stopped.exception(), error)
     assert np.array_equal(other.result().tokens, alone[0])
     assert batches == [1, 2]
 

@@ -1,11 +1,14 @@
 """Inference-only stand-ins for the model's layers: norms folded, weights in the form that the device runs fastest."""
 
+from typing import cast
+
 import torch
 from cov_kernels import Operators
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .resnet import Conv, finish
+from .resnet import Conv, Res5, finish
+from .winograd import WinogradConv
 
 
 class PackedLinear(nn.Module):
@@ -55,6 +58,13 @@ class FoldedConv(nn.Module):
         return torch.cudnn_convolution_add_relu(x, self.weight, residual, 1, self.bias, *self.geometry)
 
 
+def fold(model: nn.Module) -> None:
+    """Only fold the norms, in place."""
+    for conv in [module for module in model.modules() if isinstance(module, Conv)]:
+        conv.weight, conv.bias = (nn.Parameter(part, requires_grad=False) for part in conv.folded())
+        conv.norm = None
+
+
 def convert(module: nn.Module, ops: Operators, dtype: torch.dtype) -> nn.Module:
     """Replace the layers of a float32 module on the CPU, in place. Boxes, anchors and samples stay float32."""
     packs = ops.name == "cpu"
@@ -66,6 +76,9 @@ def convert(module: nn.Module, ops: Operators, dtype: torch.dtype) -> nn.Module:
         return PackedLinear(ops, module.weight, module.bias)
     if isinstance(module, nn.Linear | nn.LayerNorm):
         return module.to(ops.device, ops.activation_dtype(dtype))
+    if isinstance(module, Res5) and packs and dtype == torch.float32:
+        for block in module:
+            block.add_module("conv2", WinogradConv(ops, cast(Conv, block.conv2)))
     for name, child in module.named_children():
         setattr(module, name, convert(child, ops, dtype))
     return module

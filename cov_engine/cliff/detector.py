@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,15 @@ from ..checks import check_float, check_int, non_finite_error
 from ..devices import Device, pick_device, pick_dtype, running_on
 from ..files import PathLike
 from ..images import ImageLike, load_image
+from ..runtimes.folder import EXPORT_FILE, RUNTIMES
+from ..source import Source
 from .boxes import best_detections, has_area
 from .checkpoint import load_model
 from .classes import check_names
 from .clip import Clip
 from .detections import Detections
 from .engine import Engine
+from .exported import ExportedCliff
 from .head import DRAWS, WIDTH
 from .model import Cliff
 from .settings import CLIP, Settings
@@ -40,7 +44,7 @@ class Detector:
 
     def __init__(
         self,
-        model: Cliff,
+        model: Cliff | ExportedCliff,
         device: Device = None,
         backend: str = "auto",
         precision: str | None = None,
@@ -59,9 +63,15 @@ class Detector:
         self.device, dtype = pick_device(device), pick_dtype(precision) or torch.float32
         own = read_vectors(vectors, names)
         self.classes = tuple(own) or model.settings.classes
-        held = dict(zip(model.settings.classes, model.head.vectors, strict=True))
+        held = dict(zip(model.settings.classes, model.vectors, strict=True))
         self._vocabulary = Vocabulary(held | own, Clip(clip, self.device))
-        self.engine = Engine(model, load_operators(backend, self.device), dtype)
+        self.engine: Engine | ExportedCliff
+        if isinstance(model, Cliff):
+            self.engine = Engine(model, load_operators(backend, self.device), dtype)
+        elif self.settings.proposals == model.settings.proposals:
+            self.engine = model
+        else:
+            raise ValueError(f"the export has {model.settings.proposals} proposals built in, not {proposals}")
         self.backend = self.engine.backend
 
     @classmethod
@@ -73,7 +83,10 @@ class Detector:
         precision: str | None = None,
         **options: Any,
     ) -> "Detector":
-        """`checkpoint` is the released file, or a folder or hub repository. `options` are the constructor's."""
+        """`checkpoint` is the released file, a folder, a hub name or an export. `options` go to the constructor."""
+        if backend in RUNTIMES or (Path(str(checkpoint)).expanduser() / EXPORT_FILE).is_file():
+            exported = ExportedCliff(Source(checkpoint), backend, pick_device(device), precision)
+            return cls(exported, device, backend, precision, **options)
         return cls(load_model(checkpoint), device, backend, precision, **options)
 
     @classmethod

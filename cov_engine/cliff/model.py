@@ -53,7 +53,7 @@ class BoxPredictor(nn.Module):
 
     def __init__(self, classes: int) -> None:
         super().__init__()
-        self.register_buffer("freq_weight", torch.zeros(classes))  # Zero for a class trained without human boxes.
+        self.register_buffer("freq_weight", torch.zeros(classes))
         last = nn.Linear(2048, 4)
         nn.init.normal_(last.weight, std=0.001)
         nn.init.zeros_(last.bias)
@@ -98,3 +98,13 @@ class Cliff(nn.Module):
     @property
     def head(self) -> DiffusionHead:
         return self.roi_heads.box_predictor.cls_score
+
+    @property
+    def vectors(self) -> Tensor:
+        """A unit row for each of `settings.classes`."""
+        return self.head.vectors
+
+    @property
+    def box_counts(self) -> Tensor:
+        """Zero for each class that was trained without human boxes."""
+        return self.roi_heads.box_predictor.freq_weight

@@ -9,7 +9,9 @@ from PIL import Image
 
 from ..devices import running_on
 from .detector import Detector, resized
+from .engine import Engine
 from .head import DRAWS, WIDTH
+from .model import Cliff
 from .plain import PlainCliff
 
 Run = Callable[[], object]
@@ -34,8 +36,8 @@ def contests(detector: Detector) -> dict[str, Contest]:
     The plain side is float32 eager PyTorch with its default settings. Each run waits for the device.
     """
     device, engine, settings = detector.device, detector.engine, detector.settings
-    if settings.late_stride:
-        raise ValueError("the plain transcription is of the released layout, and this detector has late_stride")
+    if settings.late_stride or not (isinstance(engine, Engine) and isinstance(detector.model, Cliff)):
+        raise ValueError("the plain transcription needs weights in the released layout, as Detector.random() has")
     weights = {name: tensor.to(device) for name, tensor in detector.model.state_dict().items()}
     plain, photo = PlainCliff(weights, settings.proposals), sample_photo(settings.short_side)
     generator = torch.Generator(device)
@@ -60,7 +62,7 @@ def contests(detector: Detector) -> dict[str, Contest]:
         return timed
 
     with running_on(device):
-        pixels, noise, vectors = upload(), draw(), detector.model.head.vectors.to(device)
+        pixels, noise, vectors = upload(), draw(), detector.model.vectors.to(device)
         size = (photo.height, photo.width)
         features = engine.features(pixels)
         boxes = engine.proposals(features, size, settings.proposals)

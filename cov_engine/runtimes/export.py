@@ -34,7 +34,7 @@ TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2, "int8": 0.15, "int4": 0.15}
 Errors = dict[str, float]
 
 
-def _compare(name: str, found: Tensor, expected: Tensor, precision: str) -> Errors:
+def compare(name: str, found: Tensor, expected: Tensor, precision: str) -> Errors:
     error = float((found - expected).norm() / expected.norm())
     if not error <= TOLERANCES[precision]:
         raise ValueError(
@@ -57,7 +57,7 @@ def export_decoder(weights: Weights, adapter: Adapter | None, precision: str, fo
     tokens = torch.randint(config.vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
     ops = load_operators("torch" if formats.format else "auto", CPU)
     expected = Decoder(weights, adapter, ops, formats, None).logits(tokens)
-    return _compare("lvm", Decoder.from_pretrained(folder, backend="onnx").logits(tokens), expected, precision)
+    return compare("lvm", Decoder.from_pretrained(folder, backend="onnx").logits(tokens), expected, precision)
 
 
 def _export_networks(
@@ -82,7 +82,7 @@ def _export_networks(
     errors: Errors = {}
     for name, wanted in expected.items():
         first, *others = inputs[name].values()
-        errors |= _compare(name, ExportedNetwork(export, name)(first[:1], *others), wanted[:1], precision)
+        errors |= compare(name, ExportedNetwork(export, name)(first[:1], *others), wanted[:1], precision)
     return errors
 
 

@@ -1,0 +1,90 @@
+"""The detector as one ONNX graph: from pixels, class vectors and noise to each proposal's box and logits."""
+
+import copy
+import dataclasses
+from pathlib import Path
+
+import torch
+from cov_kernels import Operators, load_operators
+from safetensors.torch import save
+from torch import Tensor
+from torchvision.ops import box_iou
+
+from ..devices import running_on
+from ..files import replacing, write_versioned
+from ..runtimes.export import CPU, Errors, check_export, compare
+from ..runtimes.folder import EXPORT_FILE
+from ..source import Source
+from .boxes import STRIDE
+from .checkpoint import SETTINGS
+from .detector import resized
+from .engine import Engine
+from .exported import CLASSES, GRAPH, OUTPUTS, PART, ExportedCliff
+from .head import DRAWS, WIDTH, class_logits
+from .layers import fold
+from .model import Cliff, propose
+from .pooling import BINS, even_bins
+from .timing import sample_photo
+
+
+def _pool(features: Tensor, boxes: Tensor) -> Tensor:
+    """ONNX's RoiAlign cannot skip bins, so each even bin is given to it as a region of its own."""
+    start, size = even_bins(boxes)
+    corners = torch.stack([start[:, 0, None].expand(-1, BINS, -1), start[:, 1, :, None].expand(-1, -1, BINS)], 3)
+    bins = torch.cat([corners, corners + size.view(-1, 1, 1, 2)], 3).view(-1, 4)
+    options = {"spatial_scale": 1 / STRIDE, "sampling_ratio": 0, "coordinate_transformation_mode": "half_pixel"}
+    pooled = torch.onnx.ops.symbolic(
+        "RoiAlign",
+        (features, bins, torch.zeros(len(bins), dtype=torch.int64)),
+        options,  # type: ignore[arg-type]
+        dtype=features.dtype,
+        shape=(len(bins), features.shape[1], 1, 1),
+    )
+    return pooled.view(len(boxes), BINS, BINS, -1).permute(0, 3, 1, 2)
+
+
+class _Whole:
+    """Shapes are fixed after the RPN: if it proposes too few boxes, fillers follow them."""
+
+    def __init__(self, model: Cliff) -> None:
+        self.model = copy.deepcopy(model).requires_grad_(False)
+        self.times = self.model.head.ddpm_module.time_terms()
+        fold(self.model)
+
+    def __call__(self, pixels: Tensor, vectors: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        model, most, size = self.model, noise.shape[1], (pixels.shape[0], pixels.shape[1])
+        features = model.backbone(pixels)
+        anchors, objectness, deltas = model.proposal_generator(features)
+        proposals = propose(anchors, objectness, deltas, size, most)
+        count = torch.full((1,), proposals.shape[0])
+        proposals = torch.cat([proposals, torch.tensor([0.0, 0, 1, 1]).repeat(most, 1)])[torch.arange(most)]
+        res5 = model.roi_heads.res5
+        regions = res5(*res5.enter(_pool(features, proposals)))
+        logits = class_logits(model.head(Operators(CPU), self.times, regions, noise), vectors)
+        return model.roi_heads.box_predictor.refine(regions, proposals, size), logits, count
+
+
+def export_detector(model: Cliff, out: Path) -> Errors:
+    """`out` appears only once the graph has passed its check. Returns how far its outputs are from the source's."""
+    check_export(out, "fp32")
+    from ..runtimes.tracing import write_graph
+
+    settings, side = model.settings, torch.export.Dim.DYNAMIC
+    noise = torch.randn(DRAWS, settings.proposals, WIDTH, generator=torch.Generator().manual_seed(0))
+    inputs = {"pixels": torch.zeros(400, 600, 3), "vectors": torch.zeros(5, WIDTH), "noise": noise}
+    with replacing(out.resolve()) as folder:
+        folder.mkdir()
+        write_graph(_Whole(model), inputs, OUTPUTS, ({0: side, 1: side}, {0: side}, None), folder / f"{GRAPH}.onnx")
+        (folder / CLASSES).write_bytes(save({"vectors": model.vectors.contiguous(), "box_counts": model.box_counts}))
+        write_versioned(folder / SETTINGS, dataclasses.asdict(settings))
+        write_versioned(folder / EXPORT_FILE, {"part": PART, "precision": "fp32"})
+
+        pixels = resized(sample_photo(320), 320, 533)  # Another size than was traced.
+        with running_on(CPU):
+            boxes, logits = Engine(model, load_operators("auto", CPU), torch.float32)(pixels, model.vectors, noise)
+            graph = ExportedCliff(Source(folder), "onnx", CPU, None)
+            # Rounding may swap two proposals of nearly one objectness. Each is then given the other's noise.
+            places = box_iou(graph(pixels, model.vectors, noise)[0], boxes).nan_to_num().argmax(1)
+            noise[:, : len(places)] = noise[:, places]
+            found = graph(pixels, model.vectors, noise)
+        return compare("boxes", found[0], boxes[places], "fp32") | compare("logits", found[1], logits[places], "fp32")

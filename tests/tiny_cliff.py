@@ -15,7 +15,7 @@ def cliff():
     model = Cliff.random(Settings(short_side=96, proposals=12)).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(1)
     for name, tensor in model.state_dict().items():
-        if tensor.ndim == 1:
+        if tensor.ndim == 1 and not name.endswith("freq_weight"):
             tensor += 0.2 * (torch.rand(tensor.shape, generator=generator) - 0.5)
         elif ".layers.1." in name:
             tensor.copy_(tensor.flip(0))

@@ -1,6 +1,7 @@
 """Find objects by name in image files or folders. Draws the boxes and writes COCO JSON."""
 
 from argparse import ArgumentParser, Namespace, _ActionsContainer
+from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from ..cliff.detector import Detector
 
 RESULTS = "detections.json"
+DETECTOR_OPTIONS = ("vectors", "names", "clip", "short_side", "proposals")
 
 
 def add_vectors(parser: _ActionsContainer) -> None:
@@ -32,10 +34,13 @@ def add_detector(parser: _ActionsContainer) -> None:
 def open_detector(args: Namespace) -> "Detector":
     from ..cliff.detector import Detector
 
-    options = {name: getattr(args, name) for name in ("vectors", "names", "short_side", "proposals")}
-    return Detector.from_pretrained(
-        args.model, args.device, args.backend, args.precision, clip=args.clip or CLIP, **options
-    )
+    options = {name: value for name in DETECTOR_OPTIONS if (value := getattr(args, name)) is not None}
+    return Detector.from_pretrained(args.model, args.device, args.backend, args.precision, **options)
+
+
+def refuse(args: Namespace, options: Iterable[str]) -> None:
+    if given := [name for name in options if getattr(args, name) is not None]:
+        raise ValueError(f"--{given[0].replace('_', '-')} does not apply to --task {args.task}")
 
 
 def split_names(given: list[str] | None) -> list[str] | None:

@@ -1,4 +1,4 @@
-"""Score a task on held-out pairs, beside copying the input and the mean target."""
+"""Score a task on held-out pairs, beside copying the input and the mean target; or score CLIFF on labelled photos."""
 
 import dataclasses
 import json
@@ -6,6 +6,9 @@ from argparse import ArgumentParser, Namespace
 from functools import cache, partial
 from pathlib import Path
 
+from ..tasks import TASKS
+from . import evaluate_cliff
+from .detect import DETECTOR_OPTIONS, add_detector, refuse
 from .options import (
     add_data,
     add_pipeline,
@@ -19,16 +22,21 @@ from .options import (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_data(parser)
-    parser.add_argument("--out", type=Path, help="a folder for scores.json and the contact sheet, sheet.png")
+    add_data(parser, (*TASKS, *evaluate_cliff.TASKS))
+    parser.add_argument("--out", type=Path, help="a folder for scores.json, and sheet.png or a detector's results.json")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--size", type=int, help="the side at which pictures are compared (default: the model's)")
     parser.add_argument("--limit", type=int, help="score only the first so many items")
     parser.add_argument("--download-lpips", action="store_true", help="fetch AlexNet (233 MB) for pose's LPIPS")
     add_pipeline(parser)
+    add_detector(parser.add_argument_group("with --task detect"))
 
 
 def run(args: Namespace) -> int:
+    if args.task in evaluate_cliff.TASKS:
+        return evaluate_cliff.run(args)
+    refuse(args, DETECTOR_OPTIONS)
+
     from ..checks import check_int
     from ..files import replacing
     from ..images import save_image

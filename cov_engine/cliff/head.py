@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from cov_kernels import Operators
@@ -32,8 +33,10 @@ class Block(nn.Module):
 class Denoiser(nn.Module):
     """Time and condition enter each block as sums, so their terms are computed apart from the steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, predicts_noise: bool = True) -> None:
+        """It predicts the noise, or else the clean vector."""
         super().__init__()
+        self.levels = [each if predicts_noise else replace(each, to_clean=(0.0, 1.0)) for each in levels()]
         angles = torch.arange(STEPS)[:, None] * 10000 ** (-torch.arange(0, WIDTH, 2) / WIDTH)
         table = nn.Embedding.from_pretrained(torch.stack([angles.sin(), angles.cos()], 2).flatten(1))
         first, second = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, HIDDEN)
@@ -68,7 +71,7 @@ class Denoiser(nn.Module):
     def denoise(self, ops: Operators, x: Tensor, times: Tensor, conditions: Sequence[Tensor], noise: Tensor) -> Tensor:
         """Down from the top timestep: a step for each draw of `noise`, then one that adds none."""
         for t, draw in zip(reversed(range(STEPS)), [*noise, None], strict=False):
-            x = step_back(ops, levels()[t], x, self(x, times[t], conditions), draw)
+            x = step_back(ops, self.levels[t], x, self(x, times[t], conditions), draw)
         return x
 
 
@@ -87,6 +90,22 @@ class DiffusionHead(nn.Module):
     def vectors(self) -> Tensor:
         """A row for each class."""
         return self.zs_weight.T[:-1]
+
+    @torch.no_grad()
+    def start_easy(self) -> None:
+        """Turn fresh weights into a start that needs no warm-up stage.
+
+        The latent is standard normal, so the KL term is zero. The prediction is nearly the sample, which is right at
+        the top timestep. The condition weighs as much in each block as the sample and the time do.
+        """
+        denoiser = self.ddpm_module
+        for parameter in (*self.vae_hidden_layer.parameters(), denoiser.short_cut.bias):
+            parameter.zero_()
+        nn.init.eye_(denoiser.short_cut.weight)
+        scales = {"layers.1.short_cut": 0, "layers.1.blcok_out.3": 0.1}
+        scales |= dict.fromkeys(("cond_embedding.2", "layers.0.cond_proj.1", "layers.1.cond_proj.1"), 4)
+        for name, scale in scales.items():
+            denoiser.get_parameter(f"{name}.weight").mul_(scale)
 
     def to_image(self, ops: Operators, start: Tensor, objects: Tensor, times: Tensor, noise: Tensor) -> Tensor:
         denoiser = self.ddpm_module

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from tqdm.auto import tqdm
 
 from ..files import read_versioned, replacing, write_versioned
@@ -153,6 +154,16 @@ def claim(out: Path, run: dict[str, Any], kind: str, marker: str) -> None:
         raise ValueError(f"{out} {finished}; choose another folder")
     else:
         write_versioned(record, run)
+
+
+def finish(out: Path, losses: Sequence[float], save: Callable[[], None]) -> None:
+    """The main process writes the result. The checkpoints go last, so a run killed here still resumes."""
+    state = PartialState(cpu=not torch.cuda.is_available())
+    if state.is_main_process:
+        plot_losses(losses, out / "loss.png")
+        save()
+        shutil.rmtree(out / CHECKPOINTS)
+    state.wait_for_everyone()
 
 
 def plot_losses(losses: Sequence[float], path: Path) -> None:

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <memory>
 #include <stdexcept>
 #include <type_traits>
 
@@ -179,6 +180,30 @@ struct NearestCode {
   Index rows;
 };
 
+struct AddBias {
+  float* x;
+  const float *skip, *bias;  // The first may be null.
+  Index rows, channels;
+};
+
+struct Convolve {
+  const float* x;
+  Weight weight;      // Float32, with a channel's nine taps as neighbouring inputs.
+  const float* bias;  // May be null.
+  float* out;
+  Index batch, height, width, channels;  // The height and width are the output's.
+  int enlarge;                           // 1 if they are twice the input's, else 0.
+  Index threads;
+};
+
+struct GroupNorm {
+  const float *x, *shift, *weight, *bias;  // `shift` may be null.
+  float* out;
+  Index batch, pixels, channels, groups;
+  double eps;
+  bool silu;
+};
+
 // The operators, built for one instruction set.
 struct Kernels {
   Step (*slerp)(const Slerp&);
@@ -193,6 +218,9 @@ struct Kernels {
   Step (*sample)(const Sample&);
   Step (*accept)(const Accept&);
   Step (*nearest_code)(const NearestCode&);
+  Step (*add_bias)(const AddBias&);
+  Step (*convolve)(const Convolve&);
+  std::vector<Step> (*group_norm)(const GroupNorm&);
 };
 
 namespace portable {

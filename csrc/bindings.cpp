@@ -7,6 +7,8 @@
 #include <cpuid.h>
 #endif
 
+#include <sys/mman.h>
+
 #include <optional>
 #include <string>
 #include <tuple>
@@ -52,6 +54,13 @@ const auto& supported() {
 
 void require(bool holds, const std::string& message) {
   if (!holds) throw std::invalid_argument(message);
+}
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = 2 << 20;
+  if (std::align(kHugePage, kHugePage, data, bytes)) madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
 }
 
 // NumPy has no bfloat16, so it arrives as uint16.
@@ -101,7 +110,7 @@ class Program {
     steps_.push_back(
         kernels_->ddim_step({in<float>("sample", sample, {size}), in<float>("prediction", prediction, {size}),
                              sample_scale, prediction_scale, inout<float>("out", out, {size}), size,
-                             noise ? in<float>("noise", *noise, {size}) : nullptr, of_clean, of_sample, of_noise}));
+                             maybe("noise", noise, {size}), of_clean, of_sample, of_noise}));
   }
 
   void embed(Array tokens, Array positions, WeightArrays table, Array out) {
@@ -117,9 +126,8 @@ class Program {
   void rms_norm(std::optional<Array> update, Array residual, Array scale, float eps, Array out) {
     float* x = inout<float>("residual", residual, {kAny, kAny});
     const Index rows = residual.shape(0), size = residual.shape(1);
-    steps_.push_back(kernels_->rms_norm({update ? in<float>("update", *update, {rows, size}) : nullptr, x,
-                                         in<float>("scale", scale, {size}), eps, inout<float>("out", out, {rows, size}),
-                                         rows, size}));
+    steps_.push_back(kernels_->rms_norm({maybe("update", update, {rows, size}), x, in<float>("scale", scale, {size}),
+                                         eps, inout<float>("out", out, {rows, size}), rows, size}));
   }
 
   void linear(Array x, WeightArrays arrays, Array out) {
@@ -208,6 +216,39 @@ class Program {
     steps_.push_back(kernels_->nearest_code({input, w, inout<std::int32_t>("out", out, {rows}), rows}));
   }
 
+  void add_bias(Array x, std::optional<Array> skip, Array bias) {
+    float* data = inout<float>("x", x, {kAny, kAny});
+    const Index rows = x.shape(0), channels = x.shape(1);
+    steps_.push_back(kernels_->add_bias(
+        {data, maybe("skip", skip, {rows, channels}), in<float>("bias", bias, {channels}), rows, channels}));
+  }
+
+  void convolve(Array x, WeightArrays arrays, std::optional<Array> bias, Array out) {
+    Convolve a{};
+    a.x = in<float>("x", x, {kAny, kAny, kAny, kAny});
+    a.batch = x.shape(0), a.channels = x.shape(3), a.threads = threads_;
+    a.weight = plain_weight(arrays, 9 * a.channels);
+    require(a.weight.format == Format::f32 && !a.weight.bias, "filters must be float32, with their bias apart");
+    a.bias = maybe("bias", bias, {a.weight.outputs});
+    a.enlarge = out.ndim() == 4 && out.shape(1) > x.shape(1);
+    a.height = x.shape(1) << a.enlarge, a.width = x.shape(2) << a.enlarge;
+    a.out = picture_out(out, {a.batch, a.height, a.width, a.weight.outputs});
+    require(a.out != a.x, "a convolution cannot work in place");
+    steps_.push_back(kernels_->convolve(a));
+  }
+
+  void group_norm(Array x, std::optional<Array> shift, Array weight, Array bias, double eps, Index groups, bool silu,
+                  Array out) {
+    GroupNorm a{};
+    a.x = in<float>("x", x, {kAny, kAny, kAny});
+    a.batch = x.shape(0), a.pixels = x.shape(1), a.channels = x.shape(2), a.groups = groups, a.eps = eps, a.silu = silu;
+    require(groups > 0 && a.channels % groups == 0, "the groups must divide the channels");
+    a.shift = maybe("shift", shift, {a.channels});
+    a.weight = in<float>("weight", weight, {a.channels}), a.bias = in<float>("bias", bias, {a.channels});
+    a.out = picture_out(out, {a.batch, a.pixels, a.channels});
+    for (Step& step : kernels_->group_norm(a)) steps_.push_back(std::move(step));
+  }
+
  private:
   using Shape = const std::vector<Index>&;
 
@@ -244,6 +285,17 @@ class Program {
     return static_cast<T*>(array.mutable_data());
   }
 
+  const float* maybe(const char* name, std::optional<Array>& array, Shape shape) {
+    return array ? in<float>(name, *array, shape) : nullptr;
+  }
+
+  // A large one is new memory at each call, and faulting that in 4 KB at a time would take as long as the work.
+  float* picture_out(Array& out, Shape shape) {
+    float* data = inout<float>("out", out, shape);
+    advise_huge_pages(data, out.nbytes());
+    return data;
+  }
+
   Window window(Array& positions, Index rows) {
     std::int32_t* data = inout<std::int32_t>("positions", positions, {kAny});
     require(rows % positions.shape(0) == 0, "every sequence must have the same number of rows");
@@ -262,13 +314,13 @@ class Program {
     const std::string name = "the weight for rows of " + std::to_string(inputs);
     const void* data = hold(name.c_str(), packed, packed_shape(outputs, inputs, gated, format)).data();
     const Index groups = packed.shape(0);
-    const float* offsets = bias ? in<float>("bias", *bias, {groups * kGroup}) : nullptr;
+    const float* offsets = maybe("bias", bias, {groups * kGroup});
     return {data, offsets, stored_format(packed, format), groups, packed.nbytes() / groups, inputs, outputs, gated};
   }
 
   Weight plain_weight(WeightArrays& arrays, Index inputs) {
     const Weight w = weight(arrays, inputs);
-    require(!w.gated && !is_integer(w.format), "a table can be neither gated nor quantised");
+    require(!w.gated && !is_integer(w.format), "this weight can be neither gated nor quantised");
     return w;
   }
 
@@ -325,5 +377,8 @@ PYBIND11_MODULE(_cpu, module) {
       .def("attention", &Program::attention)
       .def("sample", &Program::sample)
       .def("accept", &Program::accept)
-      .def("nearest_code", &Program::nearest_code);
+      .def("nearest_code", &Program::nearest_code)
+      .def("add_bias", &Program::add_bias)
+      .def("convolve", &Program::convolve)
+      .def("group_norm", &Program::group_norm);
 }

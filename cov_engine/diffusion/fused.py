@@ -20,8 +20,33 @@ def picture(x: Tensor, like: Tensor) -> Tensor:
     return x.unflatten(1, like.shape[2:]).permute(0, 3, 1, 2)
 
 
-def unbiased(conv: nn.Conv2d, x: Tensor) -> Tensor:
+class Convolution(nn.Module):
+    """A 3x3 convolution that keeps the size."""
+
+    def __init__(self, conv: nn.Conv2d, ops: Operators) -> None:
+        super().__init__()
+        self.filters, self.bias, self.ops = ops.pack([conv.weight.flatten(1)]), conv.bias, ops
+
+    def forward(self, x: Tensor, biased: bool = True, scale: int = 1) -> Tensor:
+        out = x.new_empty(len(x), scale * x.shape[2], scale * x.shape[3], self.filters.outputs)
+        self.ops.convolve(x.permute(0, 2, 3, 1).contiguous(), self.filters, self.bias if biased else None, out)
+        return out.permute(0, 3, 1, 2)
+
+
+class Upsampler(nn.Module):
+    def __init__(self, conv: Convolution) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x: Tensor, size: tuple[int, int] | None = None) -> Tensor:
+        """A UNet gives `size` where doubling would not match a skip connection."""
+        return self.conv(x, scale=2) if size is None else self.conv(functional.interpolate(x, size))
+
+
+def unbiased(conv: nn.Conv2d | Convolution, x: Tensor) -> Tensor:
     """PyTorch adds a convolution's bias in a launch of its own, so the next operator takes it over."""
+    if isinstance(conv, Convolution):
+        return conv(x, biased=False)
     return functional.conv2d(x, conv.weight, None, conv.stride, conv.padding)
 
 

@@ -6,7 +6,7 @@ import torch
 from cov_kernels import Operators
 from torch import Tensor, nn
 
-from .fused import GroupNorm, Resnet, Transformer
+from .fused import Convolution, GroupNorm, Resnet, Transformer, Upsampler
 
 
 class _Unchanged(nn.Module):
@@ -32,15 +32,21 @@ def _plain_transformer(module: Any) -> bool:
 
 def fuse(network: Any, ops: Operators, timesteps: int = 0, context: Tensor | None = None) -> Any:
     """Change a UNet, for `timesteps` from 0 and the prompt `context`, or an autoencoder, in place."""
-    network.to(memory_format=torch.channels_last)
+    if ops.fuses_networks and (not ops.convolves or network.dtype == torch.float32):
+        _replace_blocks(network, ops, timesteps, context)
+    return network.to(memory_format=torch.channels_last)
+
+
+def _replace_blocks(network: Any, ops: Operators, timesteps: int, context: Tensor | None) -> None:
     resnets = _named(network, "ResnetBlock2D")
-    if not ops.fuses_networks or not all(map(_plain_resnet, resnets.values())):
-        return network
+    if not all(map(_plain_resnet, resnets.values())):
+        return
     if timesteps and not _tabulate_time(network, list(resnets.values()), timesteps):
-        return network
+        return
 
     start = 0
-    for name, block in resnets.items():
+    for name in list(resnets):
+        block = resnets.pop(name)
         network.set_submodule(name, Resnet(block, ops, slice(start, start := start + block.conv1.out_channels)))
     for name, module in _named(network, "Transformer2DModel").items():
         if context is not None and _plain_transformer(module):
@@ -48,7 +54,20 @@ def fuse(network: Any, ops: Operators, timesteps: int = 0, context: Tensor | Non
     for part in (network,) if timesteps else (network.encoder, network.decoder):
         if isinstance(part.conv_norm_out, nn.GroupNorm) and isinstance(part.conv_act, nn.SiLU):
             part.conv_norm_out, part.conv_act = GroupNorm(part.conv_norm_out, ops), _Unchanged()
-    return network
+    if ops.convolves:
+        _replace_convolutions(network, ops)
+
+
+def _replace_convolutions(network: nn.Module, ops: Operators) -> None:
+    # By name, so that each old weight is freed as its copy is made.
+    for name in list(_named(network, "Conv2d")):
+        conv: Any = network.get_submodule(name)
+        shape = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
+        if shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"):
+            network.set_submodule(name, Convolution(conv, ops))
+    for name, module in _named(network, "Upsample2D").items():
+        if isinstance(getattr(module, "conv", None), Convolution) and module.interpolate and module.norm is None:
+            network.set_submodule(name, Upsampler(module.conv))
 
 
 def _tabulate_time(unet: Any, resnets: list[Any], timesteps: int) -> bool:

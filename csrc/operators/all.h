@@ -4,9 +4,12 @@
 #include "tile.h"
 #include "integer_tile.h"
 #include "accept.h"
+#include "add_bias.h"
 #include "attention.h"
+#include "convolve.h"
 #include "ddim_step.h"
 #include "embed.h"
+#include "group_norm.h"
 #include "linear.h"
 #include "nearest_code.h"
 #include "pack.h"
@@ -17,5 +20,5 @@
 #include "slerp.h"
 // clang-format on
 
-const Kernels kernels{slerp,  ddim_step,  embed,     rms_norm, pack,   quantise,
-                      linear, rope_cache, attention, sample,   accept, nearest_code};
+const Kernels kernels{slerp,     ddim_step, embed,  rms_norm,     pack,     quantise, linear,    rope_cache,
+                      attention, sample,    accept, nearest_code, add_bias, convolve, group_norm};

@@ -3,8 +3,7 @@ constexpr Index kLinearRows = 288;  // Rows in a task: enough to pay for fetchin
 // Turns a group's gate half and up half into outputs, in place of the gate.
 inline void swiglu(float* sums) {
   for (Index i = 0; i < kGroup / 2; i += kLanes) {
-    const Vec gate = load(sums + i);
-    store(sums + i, gate / (1.0f + exp(-gate)) * load(sums + kGroup / 2 + i));
+    store(sums + i, silu(load(sums + i)) * load(sums + kGroup / 2 + i));
   }
 }
 

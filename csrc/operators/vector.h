@@ -44,6 +44,8 @@ inline Vec exp(Vec x) {
   return x < low ? Vec{} : series * power;
 }
 
+inline Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+
 // The largest of `count` values, ignoring NaN.
 inline float largest(const float* values, Index count) {
   Vec tops = splat(-kInfinity);
@@ -68,6 +70,24 @@ auto with_format(Format format, Body body) {
 
 template <int Value>
 using Constant = std::integral_constant<int, Value>;
+
+// The first `lanes` floats only; the others are loaded as zeros.
+inline Vec load(const float* p, Index lanes) {
+  Vec value{};
+  std::memcpy(&value, p, lanes * sizeof(float));
+  return value;
+}
+inline void store(float* p, Vec value, Index lanes) { std::memcpy(p, &value, lanes * sizeof(float)); }
+inline Vec load(const float* p, Constant<kLanes>) { return load(p); }
+inline void store(float* p, Vec value, Constant<kLanes>) { store(p, value); }
+
+// Calls `body(first, lanes)` for each vector of `count` floats. Only for the last can `lanes` be less than a constant.
+template <class Body>
+void for_each_vector(Index count, Body body) {
+  Index first = 0;
+  for (; first + kLanes <= count; first += kLanes) body(first, Constant<kLanes>{});
+  if (first < count) body(first, count - first);
+}
 
 // Calls `body` with the width of an integer format's codes.
 template <class Body>

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import _cpu  # type: ignore[attr-defined]
 from .cpu_quota import cpu_quota
-from .layouts import PAGE, Cache, Posterior, Weight
+from .layouts import PAGE, Cache, Norm, Posterior, Weight
 from .operators import Operators, Replay
 
 HUGE_PAGE = 2 << 20
@@ -50,6 +50,7 @@ class CpuOperators(Operators):
 
     name = "cpu"
     formats = ("int8", "int4")
+    fuses_networks = convolves = True
 
     def __init__(self, instruction_set: str | None = None) -> None:
         super().__init__(torch.device("cpu"))
@@ -99,8 +100,14 @@ class CpuOperators(Operators):
     def accept(self, drawn: Tensor, tokens: Tensor, positions: Tensor, ends: Tensor, frame: int) -> None:
         self._call("accept", drawn, tokens, positions, ends, frame)
 
+    def add_bias(self, x: Tensor, skip: Tensor | None, bias: Tensor) -> None:
+        self._call("add_bias", x.view(-1, x.shape[-1]), None if skip is None else skip.view(-1, skip.shape[-1]), bias)
+
     def attention(self, qkv: Tensor, positions: Tensor, cache: Cache, out: Tensor) -> None:
         self._call("attention", qkv, positions, cache, out)
+
+    def convolve(self, x: Tensor, filters: Weight, bias: Tensor | None, out: Tensor) -> None:
+        self._call("convolve", x, filters, bias, out)
 
     def ddim_step(
         self,
@@ -115,6 +122,9 @@ class CpuOperators(Operators):
 
     def embed(self, tokens: Tensor, positions: Tensor, table: Weight, out: Tensor) -> None:
         self._call("embed", tokens, positions, table, out)
+
+    def group_norm(self, x: Tensor, shift: Tensor | None, norm: Norm, silu: bool, out: Tensor) -> None:
+        self._call("group_norm", x, shift, norm.weight, norm.bias, norm.eps, norm.groups, silu, out)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         self._call("linear", x, weight, out)

@@ -10,6 +10,7 @@ from .layouts import PAGE, Cache, Stream, Weight, widen
 from .reference.accept import accept
 from .reference.add_bias import add_bias
 from .reference.attention import attention
+from .reference.convolve import convolve
 from .reference.ddim_step import ddim_step
 from .reference.embed import embed
 from .reference.geglu import geglu
@@ -34,10 +35,12 @@ class Operators:
     name = "torch"
     formats = tuple(BITS)
     fuses_networks = False  # Whether its norms beat PyTorch's, so that UNets and autoencoders should use them.
+    convolves = False  # Likewise its `convolve`. Such a backend fuses only float32 networks.
 
     accept = staticmethod(accept)
     add_bias = staticmethod(add_bias)
     attention = staticmethod(attention)
+    convolve = staticmethod(convolve)
     ddim_step = staticmethod(ddim_step)
     embed = staticmethod(embed)
     geglu = staticmethod(geglu)

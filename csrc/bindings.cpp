@@ -63,6 +63,12 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t
 #endif
 }
 
+// Runs Python's handlers for any signals that have come, and raises what they raise.
+void check_signals() {
+  const py::gil_scoped_acquire held;
+  if (PyErr_CheckSignals()) throw py::error_already_set();
+}
+
 // NumPy has no bfloat16, so it arrives as uint16.
 Format format_of(const Array& array) {
   const char code = array.dtype().char_();
@@ -92,7 +98,9 @@ class Program {
     require(kernels_, "this processor cannot run the instruction set '" + instruction_set + "'");
   }
 
-  void run(Index times, int threads) const { run_steps(steps_, times, threads); }
+  void run(Index times, int threads, bool signals) const {
+    run_steps(steps_, times, threads, signals ? check_signals : nullptr);
+  }
 
   void slerp(Array start, Array end, Array fractions, Array out) {
     Slerp a{};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <memory>
 #include <thread>
@@ -48,7 +49,9 @@ class Run {
   Run(const std::vector<Step>& steps, Index times, Index threads)
       : stages_(plan_stages(steps, threads)), times_(times), threads_(threads), claims_(threads) {}
 
-  void work(Index thread, float* scratch) {
+  void work(Index thread, float* scratch, void (*check)()) {
+    using Clock = std::chrono::steady_clock;
+    auto checked = Clock::now();
     Fetch fetch;
     Index first = 0;
     Index ticket = taken_.fetch_add(1, std::memory_order_relaxed);
@@ -67,11 +70,12 @@ class Run {
               const Index end = (share + 1) * step->tasks / shares;
               for (Index task = share * step->tasks / shares; task < end; ++task) step->run(task, scratch);
             }
+            done_.fetch_add(1, std::memory_order_release);
+            if (check && Clock::now() - checked > std::chrono::milliseconds(100)) check(), checked = Clock::now();
           } catch (...) {
             if (!failed_.exchange(true)) error_ = std::current_exception();
             return;
           }
-          done_.fetch_add(1, std::memory_order_release);
           ticket = taken_.fetch_add(1, std::memory_order_relaxed);
         }
         first += shares;
@@ -103,9 +107,10 @@ class Run {
     return share;
   }
 
+  // False once the run has failed.
   bool wait_for(Index count, Fetch& fetch) const {
-    for (int spins = 0; done_.load(std::memory_order_acquire) < count; ++spins) {
-      if (failed_.load(std::memory_order_relaxed)) return false;
+    for (int spins = 0; !failed_.load(std::memory_order_relaxed); ++spins) {
+      if (done_.load(std::memory_order_acquire) >= count) return true;
       if (fetch.at < fetch.end) {
         for (int line = 0; line < 16; ++line, fetch.at += 64)
           __builtin_prefetch(reinterpret_cast<void*>(fetch.at), 0, 2);
@@ -117,7 +122,7 @@ class Run {
       __builtin_ia32_pause();
 #endif
     }
-    return true;
+    return false;
   }
 
   const std::vector<Stage> stages_;
@@ -139,7 +144,7 @@ int processors() {
 #endif
 }
 
-void run_steps(const std::vector<Step>& steps, Index times, int threads) {
+void run_steps(const std::vector<Step>& steps, Index times, int threads, void (*check)()) {
   Index widest = 1, lines = 1;
   for (const Step& step : steps) {
     widest = std::max(widest, step.tasks);
@@ -148,7 +153,9 @@ void run_steps(const std::vector<Step>& steps, Index times, int threads) {
   if (widest == 1 || threads < 1) threads = 1;
   const std::unique_ptr<Line[]> scratch(new Line[lines * threads]);
   Run run(steps, times, threads);
-  const auto work = [&](int thread) { run.work(thread, reinterpret_cast<float*>(&scratch[thread * lines])); };
+  const auto work = [&](int thread) {
+    run.work(thread, reinterpret_cast<float*>(&scratch[thread * lines]), thread ? nullptr : check);
+  };
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
   work(omp_get_thread_num());

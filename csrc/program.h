@@ -23,6 +23,7 @@ struct Step {
 int processors();
 
 // Runs the steps in order, `times` over. Rethrows the first exception that a task throws.
-void run_steps(const std::vector<Step>& steps, Index times, int threads);
+// The calling thread calls `check`, if there is one, every tenth of a second; it stops the run by throwing.
+void run_steps(const std::vector<Step>& steps, Index times, int threads, void (*check)());
 
 }  // namespace cov

@@ -4,7 +4,9 @@ import contextlib
 import copy
 import math
 import mmap
+import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -89,13 +91,17 @@ class CpuOperators(Operators):
         recorder = copy.copy(self)
         program = recorder._recording = _cpu.Program(self.instruction_set, self.threads())
         steps(recorder)
-        return lambda times: program.run(times, self.threads())
+        return partial(self._run, program)
+
+    def _run(self, program: Any, times: int) -> None:
+        # Only the main thread handles signals, so no other need stop for the GIL.
+        program.run(times, self.threads(), threading.current_thread() is threading.main_thread())
 
     def _call(self, operator: str, *arguments: Any) -> None:
         program = self._recording or _cpu.Program(self.instruction_set, self.threads())
         getattr(program, operator)(*map(_buffers, arguments))
         if not self._recording:
-            program.run(1, self.threads())
+            self._run(program, 1)
 
     def accept(self, drawn: Tensor, tokens: Tensor, positions: Tensor, ends: Tensor, frame: int) -> None:
         self._call("accept", drawn, tokens, positions, ends, frame)

@@ -1,5 +1,6 @@
 """The C++ entry points and the recorded program."""
 
+import signal
 import threading
 import time
 
@@ -75,6 +76,23 @@ def test_python_runs_while_a_program_does():
         seen.add(count.item())
         time.sleep(0.001)
     assert seen - {0, passes}
+
+
+@pytest.mark.parametrize("size", [1, 2**17], ids=["one thread", "all threads"])
+def test_a_signal_stops_a_program_and_leaves_it_usable(size):
+    count, one, passes = torch.zeros(size), torch.ones(size), 2**24
+    replay = CpuOperators().capture(lambda ops: ops.ddim_step(count, one, (1, 1), count))
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+            replay(passes)
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
+    assert 0 < count.max() < passes
+    count.zero_()
+    replay(3)
+    assert torch.equal(count, 3 * one)
 
 
 def test_auto_takes_the_native_kernels_and_a_named_backend_runs_or_raises():

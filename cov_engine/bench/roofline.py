@@ -126,6 +126,7 @@ class Recorder(TorchDispatchMode):
 class _Forwarding:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self.fuses_networks = recorder, recorder.fuses_networks
+        self.convolves, self.pack = recorder.ops.convolves, recorder.ops.pack
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return partial(self._recorder.operator, name)

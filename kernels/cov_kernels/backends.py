@@ -39,12 +39,12 @@ def _check_cpu(device: torch.device) -> Availability:
     if device.type != "cpu":
         return Availability(False, f"it runs on the CPU, and the device is {device}")
     try:
-        native = importlib.import_module("cov_kernels._cpu")
+        native = importlib.import_module("cov_kernels.cpu").CpuOperators()
     except ImportError as error:
         return Availability(
             False, f"the C++ extension is not built ({error}); run `pip install .` in the source folder"
         )
-    return Availability(True, f"C++ kernels for {native.instruction_sets()[0]} on {torch.get_num_threads()} threads")
+    return Availability(True, f"C++ kernels for {native.instruction_set} on {native.threads()} threads")
 
 
 def survey(device: torch.device) -> dict[str, Availability]:

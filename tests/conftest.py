@@ -23,7 +23,7 @@ def operators(name):
         from cov_kernels.gpu import TritonOperators
 
         return TritonOperators(torch.device("cuda:0" if GPU else "cpu"))
-    return pytest.importorskip("cov_kernels.cpu").CpuOperators(name)
+    return pytest.importorskip("cov_kernels.cpu", exc_type=ImportError).CpuOperators(name)
 
 
 @pytest.fixture(params=["torch", *instruction_sets(), "triton"])

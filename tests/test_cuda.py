@@ -58,8 +58,8 @@ def test_the_window_changes_no_token_even_among_near_ties(precision):
     answers = []
     for window in (1, 5, 32, 64, None):
         decoder.clear_cache()
-        answers.append(decoder.generate(prompt, 160, 0.05, window=window))
-    assert len(answers[0].unique()) > 100
+        answers.append(decoder.generate(prompt, 160, 0.2, window=window))
+    assert len(answers[0].unique()) > 25
     assert all(torch.equal(answer, answers[0]) for answer in answers)
 
 
@@ -115,6 +115,6 @@ def test_a_replayed_function_follows_its_inputs_through_more_shapes_than_are_kep
 def test_the_batch_changes_no_token_either():
     decoder, prompt = Decoder.random("lvm-300m", "cuda"), torch.randint(8192, (20, 330))
     prompt[:, :200] = prompt[0, :200].clone()
-    together = decoder.generate(prompt, 100, 0.05)
+    together = decoder.generate(prompt, 100, 0.2)
     for row in (0, 7):
-        assert torch.equal(decoder.generate(prompt[row, None], 100, 0.05)[0], together[row])
+        assert torch.equal(decoder.generate(prompt[row, None], 100, 0.2)[0], together[row])

@@ -61,7 +61,7 @@ def _cost(name: str, arguments: tuple) -> tuple[str, float, float]:
         return f"{first.shape[1]} to {outputs}", weight.nbytes, 2 * first.numel() * outputs
     if name == "start_stream":
         return "", 2 * arguments[-1].residual.nbytes, 0
-    return "x".join(map(str, first.shape)), sum(tensor.nbytes for tensor in _tensors(arguments)), 0
+    return "x".join(map(str, next(_tensors(arguments)).shape)), sum(tensor.nbytes for tensor in _tensors(arguments)), 0
 
 
 class Recorder(TorchDispatchMode):

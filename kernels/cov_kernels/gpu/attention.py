@@ -5,8 +5,6 @@ not depend on the rows beside it, and a page that a batch shares is read once fo
 attention.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -14,12 +12,11 @@ from torch import Tensor
 
 from ..layouts import PAGE, Cache
 from .card import Card
-from .chain import await_inputs, fetch, release_next
+from .chain import await_inputs, release_next
 from .launch import dot_block, require_contiguous
 
 QUERIES = 16
 PAGES_AT_ONCE = 32
-TUNE: dict = {"programs": 4, "stages": 2, "warps": 4, "fetch": 1, "early": 1, "flash": (64, 4, 3)}
 
 
 @triton.jit
@@ -44,7 +41,7 @@ def _page(q, places, length, keys_ptr, values_ptr, start, index, SIZE: tl.conste
     return tl.where(seen[None, :] <= places[:, None], scores, float("-inf")), values
 
 
-@triton.jit(do_not_specialize=["width", "row_pages", "batch", "fetched", "early"])
+@triton.jit(do_not_specialize=["width", "row_pages", "batch"])
 def pages_kernel(
     qkv_ptr,
     positions_ptr,
@@ -57,19 +54,14 @@ def pages_kernel(
     logs_ptr,
     shared_ptr,
     batch,
-    fetched,
-    early,
     KEY_HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    THREADS: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    if early > 0:
-        release_next(CHAINED)
     block, head, each = tl.program_id(0), tl.program_id(1), width * SHARING
     blocks = tl.cdiv(each, BLOCK_Q)
     own = block < batch * blocks  # The blocks after these take the shared pages, for all the sequences.
@@ -81,12 +73,6 @@ def pages_kernel(
     length = tl.where(own, tl.max(places, 0) + 1, shared * PAGE)
     begin = tl.where(own, shared, 0) + tl.program_id(2)
     table_ptr += sequence * row_pages
-
-    lanes = tl.arange(0, THREADS)
-    start = (tl.load(table_ptr + begin, begin * PAGE < length, other=0).to(tl.int64) * KEY_HEADS + head) * (PAGE * SIZE)
-    page_bytes: tl.constexpr = PAGE * SIZE * keys_ptr.dtype.element_ty.primitive_bitwidth // 8
-    sizes = tl.where((lanes < 2 * fetched) & (begin * PAGE < length), page_bytes, 0)
-    fetch(tl.where(lanes == 0, keys_ptr, values_ptr) + start, sizes, CHAINED)
     await_inputs(CHAINED)
     release_next(CHAINED)
 
@@ -186,26 +172,24 @@ def attention(card: Card, qkv: Tensor, positions: Tensor, cache: Cache, out: Ten
     shape = {"SIZE": size, "PAGE": PAGE, "BLOCK_D": dot_block(size)}
     layout = {"KEY_HEADS": key_heads, "SHARING": sharing, **shape}
     if cache.prefill:
-        block_q, warps, stages = (32, 4, 1) if wide else TUNE["flash"]
+        block_q, stages = (32, 1) if wide else (64, 3 if card.shared_memory > 128 << 10 else 2)
         flash_kernel[batch, key_heads, triton.cdiv(width * sharing, block_q)](
-            *given, out, width, row_pages, **layout, BLOCK_Q=block_q, num_warps=warps, num_stages=stages
+            *given, out, width, row_pages, **layout, BLOCK_Q=block_q, num_stages=stages
         )
         return
 
     blocks = batch * triton.cdiv(width * sharing, QUERIES)
     blocks += 0 if cache.shared is None else triton.cdiv(rows * sharing, QUERIES)
-    splits = min(row_pages, math.ceil(TUNE["programs"] * card.multiprocessors / (blocks * key_heads)))
+    splits = min(row_pages, max(2, triton.cdiv(4 * card.multiprocessors, blocks * key_heads)))
     parts, logs = (
         out.new_empty(rows, heads, row_pages, size),
         out.new_empty(rows, heads, row_pages, dtype=torch.float32),
     )
     pages_kernel[blocks, key_heads, splits](
-        *(*given, parts, width, row_pages, logs, cache.shared, batch, TUNE["fetch"], TUNE["early"]),
+        *(*given, parts, width, row_pages, logs, cache.shared, batch),
         **layout,
         BLOCK_Q=QUERIES,
-        THREADS=32 * TUNE["warps"],
-        num_warps=TUNE["warps"],
-        num_stages=1 if wide else TUNE["stages"],
+        num_stages=1 if wide or batch == 1 else 2,
         **card.chaining,
     )
     combine_kernel[rows, heads](

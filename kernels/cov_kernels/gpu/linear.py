@@ -23,7 +23,7 @@ UNFUSED = dict.fromkeys((
 ))  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["rows", "width", "row_pages", "fetched", "early", "key_heads"])
+@triton.jit(do_not_specialize=["rows", "width", "row_pages", "key_heads"])
 def linear_kernel(
     x_ptr,
     weight_ptr,
@@ -62,8 +62,6 @@ def linear_kernel(
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
     THREADS: tl.constexpr,
-    fetched,
-    early,
     SCALE_SUMS: tl.constexpr,
     PTX: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -73,10 +71,9 @@ def linear_kernel(
     m, real = lanes[:, None], (lanes < rows)[:, None]
     weight_ptr += first * WORDS
 
-    if early > 0:
-        release_next(CHAINED)
+    # The first two steps' weights. Fetching more, or releasing the next launch sooner, measured slower.
     ahead = split + SPLITS * tl.arange(0, THREADS)
-    wanted = (ahead < SPLITS * fetched) & (ahead * GROUP < inputs)
+    wanted = (ahead < SPLITS * 2) & (ahead * GROUP < inputs)
     tile_bytes: tl.constexpr = BLOCK_N * WORDS * weight_ptr.dtype.element_ty.primitive_bitwidth // 8
     fetch(weight_ptr + ahead * stored * WORDS, tl.where(wanted, tile_bytes, 0), CHAINED)
     if positions_ptr is not None:
@@ -170,8 +167,6 @@ def linear(
         BLOCK_K=plan.inputs,
         SPLITS=plan.splits,
         THREADS=32 * plan.warps,
-        fetched=plan.fetched,
-        early=int(plan.early),
         SCALE_SUMS=plan.scale_sums,
         PTX=card.capability > 0,
         num_warps=plan.warps,

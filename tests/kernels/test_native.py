@@ -11,7 +11,7 @@ from cov_kernels import Cache, choose_backend
 from ..conftest import instruction_sets
 from .buffers import ints, poisoned
 
-CpuOperators = pytest.importorskip("cov_kernels.cpu").CpuOperators
+CpuOperators = pytest.importorskip("cov_kernels.cpu", exc_type=ImportError).CpuOperators
 CPU = torch.device("cpu")
 
 

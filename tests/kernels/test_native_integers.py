@@ -9,7 +9,7 @@ from ..conftest import instruction_sets, operators
 from ..helpers import relative_error
 from .buffers import poisoned
 
-pytest.importorskip("cov_kernels.cpu")
+pytest.importorskip("cov_kernels.cpu", exc_type=ImportError)
 
 BLOCK = 32
 LARGEST_INPUT = {"int8": 32767, "int4": 127}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from cov_kernels.cpu_quota import cpu_quota
 
-cpu = pytest.importorskip("cov_kernels.cpu")
+cpu = pytest.importorskip("cov_kernels.cpu", exc_type=ImportError)
 
 
 @pytest.mark.parametrize(

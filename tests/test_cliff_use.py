@@ -160,6 +160,7 @@ def test_detect_draws_and_writes_coco_json(tmp_path, folder, detector, capsys):
 
     found = detector(photo(), ["cup", "teddy bear", "cat"], 4)
     written = pytest.importorskip("pycocotools.coco").COCO(out / "detections.json")
+    assert written.imgs[1].pop("source") == str(photos / "a.png")
     assert written.imgs[1] == {"id": 1, "file_name": "a.png", "drawing": "a.png", "width": 160, "height": 120}
     entries = written.imgToAnns[1]
     assert [entry["category_id"] for entry in entries] == [COCO_IDS[name] for name in found.names]

@@ -95,8 +95,8 @@ def run(args: Namespace) -> int:
     for file, photo in tqdm(photos, "detect", len(files), unit="image", disable=None):
         found = detector(photo, classes, args.seed, args.threshold, args.max_detections)
         save_image(found.draw(photo, args.draw_above), args.out / drawings[file], compress_level=1)
-        image = {"id": len(images) + 1, "file_name": files[file].as_posix(), "drawing": drawings[file].as_posix()}
-        images.append(image | {"width": photo.width, "height": photo.height})
+        paths = {"file_name": files[file].as_posix(), "source": str(file), "drawing": drawings[file].as_posix()}
+        images.append({"id": len(images) + 1, **paths, "width": photo.width, "height": photo.height})
         boxes += found.to_coco(len(images), ids)
     report_skipped(skipped)
     if not images:

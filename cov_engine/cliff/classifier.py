@@ -27,16 +27,14 @@ from .schedule import STEPS, add_noise
 
 SETTINGS = "classifier.json"
 BATCH = 32
-SPREAD = 4  # The length of a centred vector.
 SAMPLES = 8  # One sample draws a class by its probability; the mean of several tends to the likeliest.
 
 
 class TextDiffusion(nn.Module):
     """From noise to a class's text vector, with a picture's features as the condition.
 
-    Two things differ from the detector, whose discriminative loss this lacks. The denoiser predicts the clean vector
-    and not the noise. And the vectors are spread about their mean, since CLIP's lie closer together than the least
-    noise.
+    Without the detector's discriminative loss, the denoiser predicts the clean vector and not the noise.
+    The vectors are centred, since most of a CLIP vector is common to all classes.
     """
 
     vectors: Tensor
@@ -45,10 +43,11 @@ class TextDiffusion(nn.Module):
         super().__init__()
         self.register_buffer("vectors", torch.zeros(classes, WIDTH))
         self.denoiser = Denoiser(predicts_noise=False)
+        self.denoiser.cond_embedding[1] = nn.Identity()  # With no layer before it, a ReLU would drop most features.
         nn.init.zeros_(self.denoiser.short_cut.weight)
 
     def targets(self) -> Tensor:
-        return SPREAD * functional.normalize(self.vectors - self.vectors.mean(0), dim=1)
+        return functional.normalize(self.vectors - self.vectors.mean(0), dim=1)
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
         """The generative loss."""

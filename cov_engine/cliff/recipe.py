@@ -14,7 +14,7 @@ PARTS = ("backbone", "rpn", "res5", "head")
 class HeadRecipe:
     """All that the classifier's training needs, with its defaults."""
 
-    steps: int = 600
+    steps: int = 900
     batch_size: int = 256
     learning_rate: float = 1e-3
     warmup: float = 0.05

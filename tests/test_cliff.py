@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from cov_kernels import survey
 from torchvision.ops import box_iou, roi_align
 
 from cov_engine import Detector
@@ -30,6 +31,11 @@ SCHEDULE = [
     (0.999000, 2.409172e-05, 203.735195, 203.732741, 0.155064, 0.030862, 0.987399),
 ]
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def native(*values):
+    built = survey(torch.device("cpu"))["cpu"]
+    return pytest.param("cpu", "cpu", *values, marks=pytest.mark.skipif(not built.works, reason=built.reason))
 
 
 def on_gpu(*values):
@@ -109,9 +115,9 @@ def test_the_shortlist_gives_what_suppressing_everything_does(classes, spread, m
 @pytest.mark.parametrize(
     ("device", "backend", "precision", "bound"),
     [
-        ("cpu", "cpu", "fp32", 3e-5),
+        native("fp32", 3e-5),
         ("cpu", "torch", "fp32", 3e-5),
-        ("cpu", "cpu", "bf16", 3e-2),
+        native("bf16", 3e-2),
         on_gpu("triton", "fp32", 3e-5),
         on_gpu("triton", "fp16", 4e-3),
         on_gpu("triton", "bf16", 3e-2),
@@ -136,7 +142,7 @@ def test_each_stage_equals_the_plain_one(plain, device, backend, precision, boun
             assert relative_error(logits, plain.head(regions, draws[:, :12].double())) < min(20 * bound, 0.1)
 
 
-@pytest.mark.parametrize(("device", "backend"), [("cpu", "cpu"), on_gpu("triton")])
+@pytest.mark.parametrize(("device", "backend"), [native(), on_gpu("triton")])
 def test_detections_equal_the_plain_ones(plain, device, backend):
     picture = photo(size=(201, 128))
     found = Detector(cliff(), device, backend)(picture, seed=3)

@@ -11,7 +11,6 @@ import torch
 from torch.nn import functional
 
 from cov_engine.cli.detect import add_vectors
-from cov_engine.cliff.classifier import SAMPLES
 from cov_engine.cliff.classifier_training import BACKBONE, fit_head, new_classifier
 from cov_engine.cliff.clip import Clip
 from cov_engine.cliff.labelled import Labelled
@@ -58,9 +57,9 @@ def main():
         show(f"linear, decay {decay:g}", logistic(*seen, decay)(features).argmax(1))
     with tempfile.TemporaryDirectory() as folder:
         fit_head(classifier.head, *seen, recipe, Path(folder))
-    for samples in (1, SAMPLES):
-        for seed in range(3):
-            show(f"diffusion, {samples} samples, seed {seed}", classifier.head.classify(features, seed, samples))
+    show("diffusion, without noise", classifier.head.classify(features))
+    for samples in (1, 8):
+        show(f"diffusion, mean of {samples} with noise", classifier.head.classify(features, 0, samples))
 
 
 if __name__ == "__main__":

@@ -250,5 +250,6 @@ def test_the_classifier_learns_colours(tmp_path, capsys):
     capsys.readouterr()
     assert run("eval", tmp_path / "test", "--task", "classify", "--model", tmp_path / "model", "--json") == 0
     assert json.loads(capsys.readouterr().out)["scores"] == {"all": 100}
-    found = Classifier.from_pretrained(tmp_path / "model")([pictures(name, 1)[0] for name in colours])
-    assert found.tolist() == [0, 1, 2]
+    classifier = Classifier.from_pretrained(tmp_path / "model")
+    for samples in (0, 8):
+        assert classifier([pictures(name, 1)[0] for name in colours], samples=samples).tolist() == [0, 1, 2]

@@ -34,7 +34,7 @@ def _classify(args: Namespace) -> dict[str, Any]:
     data = dataclasses.replace(data, labels=data.labels[: args.limit]).in_order_of(classifier.classes)
     skipped: dict[str, str] = {}
     features, labels = classifier.features(data, skipped)
-    scores = {"all": 100 * float((classifier.head.classify(features, args.seed) == labels).float().mean())}
+    scores = {"all": 100 * float((classifier.head.classify(features) == labels).float().mean())}
     return {"metric": "accuracy", "count": len(labels), "scores": scores, "notes": [], "skipped": skipped}
 
 

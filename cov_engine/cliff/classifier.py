@@ -27,7 +27,6 @@ from .schedule import STEPS, add_noise
 
 SETTINGS = "classifier.json"
 BATCH = 32
-SAMPLES = 8  # One sample draws a class by its probability; the mean of several tends to the likeliest.
 
 
 class TextDiffusion(nn.Module):
@@ -57,11 +56,16 @@ class TextDiffusion(nn.Module):
         predicted = denoiser(noisy, denoiser.time_terms()[timesteps], conditions)
         return (predicted.float() - clean).square().sum(1).mean()
 
-    def classify(self, features: Tensor, seed: int = 0, samples: int = SAMPLES) -> Tensor:
-        """The class whose vector is nearest to the mean of so many samples. Every picture gets the same noise."""
+    def classify(self, features: Tensor, seed: int = 0, samples: int = 0) -> Tensor:
+        """The class whose vector is nearest to where the ten steps end.
+
+        With no samples they run once without noise, towards the likeliest class. Otherwise it is the mean of so many
+        noisy runs, and every picture gets the same noise.
+        """
         device, denoiser = features.device, self.denoiser
         generator = torch.Generator(device).manual_seed(check_int("seed", seed, 0, 2**63 - 1))
-        draws = torch.randn(check_int("samples", samples, 1), STEPS, 1, WIDTH, generator=generator, device=device)
+        runs = max(1, check_int("samples", samples, 0))
+        draws = torch.randn(runs, STEPS, 1, WIDTH, generator=generator, device=device) * bool(samples)
         ops, labels = load_operators("auto", device), []
         with running_on(device):
             times = denoiser.time_terms()
@@ -93,7 +97,7 @@ class Classifier(nn.Module):
         fill(classifier, map_tensors(source.require(WEIGHTS)), source)
         return classifier.to(pick_device(device))
 
-    def forward(self, images: Sequence[ImageLike], seed: int = 0, samples: int = SAMPLES) -> np.ndarray:
+    def forward(self, images: Sequence[ImageLike], seed: int = 0, samples: int = 0) -> np.ndarray:
         """For each picture, its place in `classes`."""
         if not isinstance(images, list | tuple) or not images:
             raise ValueError(f"images must be a list of at least one picture, not {images!r:.60}")

@@ -22,7 +22,7 @@ bench: $(VENV)/.installed
 # The GPU tests and the headline figures. It uses $(PYTHON) as it is, and compiles nothing.
 gpu: export PYTHONPATH := .:kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
-	$(PYTHON) -m pytest -n 6 -k "triton or cuda" tests/kernels tests/test_cuda.py tests/test_fusing.py tests/test_decoder.py
+	$(PYTHON) -m pytest -n 6 -p no:benchmark -k "triton or cuda" tests/kernels tests/test_cuda.py tests/test_fusing.py tests/test_decoder.py
 	$(PYTHON) -m cov_engine bench --sentence plain --batch 1 --out out/peers
 	$(PYTHON) -m cov_engine bench --model lvm-7b --work sentences --batch 64 --peers --repeats 1 --out out/batch
 	$(PYTHON) -m cov_engine bench --model lvm-7b --work sentences --sentence plain --batch 1 --peers \

@@ -2,6 +2,7 @@
 
 import json
 
+import diffusers
 import pytest
 import torch
 from PIL import Image
@@ -14,6 +15,7 @@ from cov_engine.cli import main
 
 from .conftest import operators
 from .helpers import llama
+from .tiny_diffusion import small
 
 CEILINGS = Ceilings("a card", 2e12, 5e14)
 LAYER = 4 * 64 * 64 + 3 * 64 * 88  # Weights in one of `llama()`'s.
@@ -89,3 +91,20 @@ def test_pytorchs_own_kernels_are_counted_and_views_are_not():
 def test_bad_options_are_refused_before_any_work(model, capsys, arguments, message):
     assert main([*arguments, "--model", model]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_chain_can_be_profiled(tmp_path, monkeypatch):
+    def tiny(device, dtype):
+        blocks = small(("CrossAttnDownBlock2D", "CrossAttnUpBlock2D"), 8) | {"cross_attention_dim": 8}
+        vae = diffusers.AutoencoderKL(**small(("DownEncoderBlock2D", "UpDecoderBlock2D"), 8))
+        unet = diffusers.UNet2DConditionModel(8, attention_head_dim=1, **blocks)
+        return *(each.requires_grad_(False).eval() for each in (unet, vae)), torch.randn(1, 3, 8)
+
+    for module in ("models", "profiling"):
+        monkeypatch.setattr(f"cov_engine.bench.{module}.stable_diffusion", tiny)
+    monkeypatch.setattr(Ceilings, "measure", lambda _: CEILINGS)
+    assert main(["profile", "--work", "chain", "--device", "cpu", "--out", str(tmp_path)]) == 0
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {"encode", "invert", "denoise", "decode"} <= {event.get("name") for event in events}
+    kernels = {each["name"]: each["calls"] for each in json.loads((tmp_path / "kernels.json").read_text())["kernels"]}
+    assert (kernels["layer_norm 2x4096x8"], kernels["geglu 2x4096x64"]) == (3 * 4, 4)

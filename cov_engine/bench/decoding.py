@@ -96,12 +96,12 @@ def transformers(settings: Settings, model: str) -> Iterator[Measurement | None]
         "compiled": {"cache_implementation": "static", "compile_config": compiling},
     }
 
-    def run(way: str, new: int = sentence.new) -> None:
+    def run(way: str) -> None:
         prompts = new_prompts(sentence, batch, min(8192, weights.config.vocabulary)).to(device)
-        peer.generate(prompts, max_new_tokens=new, do_sample=False, **ways[way]).cpu()
+        peer.generate(prompts, max_new_tokens=sentence.new, do_sample=False, **ways[way]).cpu()
 
     for way in settings.peers:
-        run(way, sentence.new if way == "compiled" else 4)
+        run(way)  # Whole, since cuDNN plans its attention anew for every length.
     yield None
     for way in settings.peers:
         take_peak_bytes(device)

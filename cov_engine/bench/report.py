@@ -27,7 +27,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def describe(ceilings: Ceilings) -> str:
-    rates = f"{ceilings.bytes_per_second / 1e9:.0f} GB/s and {ceilings.flops_per_second / 1e12:#.3g} TFLOP/s"
+    rates = f"{ceilings.bytes_per_second / 1e9:.0f} GB/s and {ceilings.flops_per_second / 1e12:.3g} TFLOP/s"
     return f"{ceilings.device}: {rates}, measured in this run"
 
 

@@ -1,8 +1,10 @@
 """A whole benchmark run."""
 
 import contextlib
+import sys
 from collections.abc import Mapping
 from functools import partial
+from statistics import median
 
 import torch
 from tqdm.auto import tqdm
@@ -10,7 +12,7 @@ from tqdm.auto import tqdm
 from ..devices import Precision
 from . import chains, decoding, detection
 from .ceilings import Ceilings
-from .report import Report
+from .report import Report, milliseconds
 from .settings import Settings
 from .workers import Job, Worker
 
@@ -43,6 +45,10 @@ def run_jobs(jobs: Mapping[str, Job], device: torch.device) -> Report:
             worker.wait_until_ready()
         ceilings = Ceilings.measure(device)
         torch.cuda.empty_cache()
-        timing = tqdm(workers.values(), "timing", disable=None, leave=False)
-        measurements = [measurement for worker in timing for measurement in worker.measure()]
+        measurements = []
+        for each in (measurement for worker in workers.values() for measurement in worker.measure()):
+            measurements.append(each)
+            # At once, so that a run which is stopped has still said something.
+            figure = f"{each.engine} {each.precision} {milliseconds(median(each.seconds))} ms"
+            print(f"{each.subject}, {each.work}, batch {each.batch}: {figure}", file=sys.stderr)
     return Report(ceilings, measurements, {name: each.failure for name, each in workers.items() if each.failure})

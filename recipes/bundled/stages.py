@@ -20,7 +20,7 @@ from .sources import INTERMEDIATES, Data, test_data, training_data
 from .train_base import train_base
 
 DDIM_STEPS = 10
-ADAPTER_STEPS, ADAPTER_BATCH, RANK = 400, 16, 16
+ADAPTER_STEPS, ADAPTER_BATCH, RANK = 250, 16, 16
 
 
 def _folder(each: Data, intermediates: int, work: Path) -> Path:

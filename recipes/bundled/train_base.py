@@ -15,7 +15,7 @@ from cov_engine.training.sentences import draw_sentences, labels_of
 from .muon import fit_with_muon
 from .sources import INTERMEDIATES
 
-PLAN = Plan(steps=5000, learning_rate=3e-3, warmup=0.02, save_every=500)
+PLAN = Plan(steps=2350, learning_rate=3e-3, warmup=0.02, save_every=500)
 FRAMES = 192  # In a batch.
 DISTANCE_FROM_STEP, DISTANCE_WEIGHT = 300, 10
 HINT_SCALE = 5

@@ -17,7 +17,7 @@ from .edge_teacher import Teacher
 from .muon import fit_with_muon
 from .pictures import PREPROCESS, SIZE
 
-PLAN = Plan(steps=6000, learning_rate=3e-3, warmup=0.02, save_every=500)
+PLAN = Plan(steps=1800, learning_rate=3e-3, warmup=0.02, save_every=500)
 PICTURES, BATCH = 64000, 96
 CODES, WIDTH = 4096, 8
 UNQUANTISED_STEPS = 500  # Noise stands in for the codebook until the latents have settled.

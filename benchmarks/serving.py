@@ -33,15 +33,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=10000)
     parser.add_argument("--threads", type=int, default=8)
+    parser.add_argument("--tasks", nargs="+", help="default: all")
     parser.add_argument("--device")
     args = parser.parse_args()
     pipe, rng = Pipeline.from_pretrained(device=args.device), random.Random(0)
     photos = [
         load_image(getattr(data, name)() // dim).resize((320, 240)) for name in ("chelsea", "coffee") for dim in (1, 6)
     ]
-    kinds = list(itertools.product(range(len(photos)), pipe.tasks, (0.0, 0.5)))
+    tasks = args.tasks or pipe.tasks
+    kinds = list(itertools.product(range(len(photos)), tasks, (0.0, 0.5)))
     alone = {kind: pipe(photos[kind[0]], kind[1], temperature=kind[2]).tokens for kind in kinds}
-    pipe.warmup(batch_sizes=[args.threads])
+    pipe.warmup(tasks, batch_sizes=[args.threads])
 
     def call(kind, bad):
         changes, error = bad or ({}, ())
@@ -62,7 +64,7 @@ def main():
             threaded = sum(not bad for _, bad in calls) / (time.perf_counter() - started)
             memory.append(psutil.Process().memory_info().rss / 1e6)
             started = time.perf_counter()  # The same mix, sorted into batches by the caller.
-            for task, temperature in itertools.product(pipe.tasks, (0.0, 0.5)):
+            for task, temperature in itertools.product(tasks, (0.0, 0.5)):
                 pipe.batch(photos, task, temperature=temperature)
             rates.append((threaded, len(kinds) / (time.perf_counter() - started)))
     threaded, batched = np.median(rates, 0)

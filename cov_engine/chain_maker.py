@@ -17,7 +17,7 @@ from .diffusion.interpolator import Interpolator, blend_in_rgb
 from .diffusion.settings import ChainSettings
 from .lvm.config import FRAME
 from .parts import Backends, Parts, backend_of
-from .runtimes.folder import is_export
+from .runtimes.folder import find_export
 from .source import Source
 
 Pair = tuple[Image.Image, Image.Image]
@@ -59,7 +59,7 @@ class ChainMaker:
         self._parts, self._device, self._backend = parts, pick_device(device), backend_of("diffusion", backend)
         # Only the decoder is ever quantised, and 16-bit convolutions crawl on most CPUs.
         self._precision = "fp16" if Precision(precision).format else precision
-        if self._device.type == "cpu" or is_export(Source(parts.diffusion)):
+        if self._device.type == "cpu" or find_export(Source(parts.diffusion), "diffusion"):
             self._precision = None
         self.tokenizer = parts.open_tokenizer(self._device, backend_of("tokenizer", backend))
         self._kept, self._codes = _Kept[Chain](), _Kept[Tensor]()

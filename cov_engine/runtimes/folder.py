@@ -19,8 +19,10 @@ EXPORT_FILE = "export.json"
 RUNTIMES = ("onnx", "onnx-tensorrt", "tensorrt")
 
 
-def is_export(source: Source) -> bool:
-    return source.folder is not None and (source.folder / EXPORT_FILE).is_file()
+def find_export(source: Source, part: str) -> Path | None:
+    """The folder of an exported part: `source` itself, or that part of a whole export."""
+    places = (source.folder / part, source.folder) if source.folder else ()
+    return next((folder for folder in places if (folder / EXPORT_FILE).is_file()), None)
 
 
 def import_runtime(runtime: str, device: torch.device) -> Any:
@@ -61,20 +63,17 @@ class Export:
 def open_part(
     source: Source, part: str, backend: str, device: torch.device, precision: str | None = None
 ) -> tuple[Operators, Export | None]:
-    """The operators for a part of the pipeline, and its export if `source` is one, or a whole one that holds it."""
+    """The operators for a part of the pipeline, and its export if it is one."""
     check_choice("backend", backend, ("auto", *BACKENDS, *RUNTIMES))
-    if source.folder and (source.folder / part / EXPORT_FILE).is_file():
-        source = Source(source.folder / part)
-    if source.folder is None or not is_export(source):
+    folder = find_export(source, part)
+    if folder is None:
         if backend in RUNTIMES:
             raise ValueError(f"backend={backend!r} runs what `cov-engine export` writes, and {source} is not that")
         return load_operators(backend, device), None
 
     if backend in BACKENDS:
         raise ValueError(f"{source} is an export, which runs on {', '.join(RUNTIMES)} and not on backend={backend!r}")
-    export = Export(
-        source.folder, read_versioned(source.folder / EXPORT_FILE), "onnx" if backend == "auto" else backend, device
-    )
+    export = Export(folder, read_versioned(folder / EXPORT_FILE), "onnx" if backend == "auto" else backend, device)
     if export["part"] != part:
         raise ValueError(f"{source} is an exported {export['part']}, not a {part}")
     if precision not in (None, export["precision"]):

@@ -20,7 +20,7 @@ from ..parts import Parts
 from ..prompt import check_fit
 from ..source import Source
 from ..tuned import TASK_FILE, TaskSettings
-from .loop import CHECKPOINTS, Plan, claim, epoch_rows, fit, plot_losses
+from .loop import CHECKPOINTS, Plan, claim, epoch_rows, finish, fit
 from .objective import NextCode
 from .presets import Recipe
 from .sentences import draw_sentences, labels_of
@@ -86,7 +86,7 @@ def train_adapter(parts: Parts, shards: Sequence[Path], out: Path, recipe: Recip
     objective = NextCode(model, tokenizer.codebook, recipe.own_frames, recipe.soft_labels, recipe.distance_weight)
     losses = fit(objective, _Batches(chains, recipe), plan, out / CHECKPOINTS)
 
-    if state.is_main_process:
+    def save() -> None:
         for parameter in model.parameters():
             if parameter.requires_grad and recipe.save_fp16:
                 parameter.data = parameter.data.half()
@@ -99,11 +99,10 @@ def train_adapter(parts: Parts, shards: Sequence[Path], out: Path, recipe: Recip
         with replacing(staged) as folder:
             model.save_pretrained(folder, save_embedding_layers=False)
             settings.write(folder, training=asdict(recipe) | {"steps": steps, "chains": len(chains)})
-            plot_losses(losses, folder / "loss.png")
-        for name in ("loss.png", "adapter_config.json", TASK_FILE, "adapter_model.safetensors"):
+        for name in ("adapter_config.json", TASK_FILE, "adapter_model.safetensors"):
             (staged / name).replace(out / name)
-        shutil.rmtree(out / CHECKPOINTS)
-    state.wait_for_everyone()
+
+    finish(out, losses, save)
     return losses
 
 

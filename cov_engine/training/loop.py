@@ -173,4 +173,5 @@ def plot_losses(losses: Sequence[float], path: Path) -> None:
     axes = figure.subplots()
     axes.plot(range(1, len(losses) + 1), losses, linewidth=0.8)
     axes.set(xlabel="step", ylabel="loss")
-    figure.savefig(path)
+    with replacing(path) as partial:
+        figure.savefig(partial)

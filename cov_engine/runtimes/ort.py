@@ -17,9 +17,9 @@ TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.int32: np.i
 
 def import_onnxruntime(device: torch.device, tensorrt: bool) -> Any:
     """Raises unless the provider was compiled in, which does not yet mean that it loads."""
-    runtime = require("onnxruntime", "onnx-gpu" if device.type == "cuda" else "onnx")
     if tensorrt and device.type != "cuda":
         raise ValueError(f"the TensorRT provider needs an NVIDIA GPU, and the device is {device}")
+    runtime = require("onnxruntime", "onnx-gpu" if device.type == "cuda" else "onnx")
     wanted = "TensorrtExecutionProvider" if tensorrt else f"{device.type.upper()}ExecutionProvider"
     if wanted not in runtime.get_available_providers():
         raise ValueError(

@@ -1,6 +1,7 @@
 """The properties of a GPU that launches depend on."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ class Card:
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
             return cls(0, 4, 99 << 10)  # So small that the tests' matrices take the branches of real ones.
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)  # Some versions' annotations lack a property.
         return cls(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
     @property

@@ -1,6 +1,5 @@
 """From pairs of pictures to chains at the tokenizer's size, and their codes: for prompts and for training alike."""
 
-import contextlib
 import hashlib
 import threading
 from collections import OrderedDict
@@ -39,17 +38,23 @@ class _Kept(Generic[T]):
         for image in images:
             digest.update(repr(image.size).encode() + image.tobytes())
         key = digest.digest(), settings
-        with self._guard:
-            made = self._made.get(key)
-        with self._making if made is None else contextlib.nullcontext():
-            made = self._made.get(key) if made is None else made
-            made = make() if made is None else made
+        if (made := self._fetch(key)) is not None:
+            return made
+        with self._making:
+            if (made := self._fetch(key)) is not None:  # Another thread made it while this one waited.
+                return made
+            made = make()
             with self._guard:
                 self._made[key] = made
-                self._made.move_to_end(key)
                 if len(self._made) > KEPT_CHAINS:
                     self._made.popitem(last=False)
-        return made
+            return made
+
+    def _fetch(self, key: Hashable) -> T | None:
+        with self._guard:
+            if key in self._made:
+                self._made.move_to_end(key)
+            return self._made.get(key)
 
 
 class ChainMaker:

@@ -28,6 +28,11 @@ class Generation:
     decode_seconds: float
 
 
+def _extent(prompt: Tensor, count: int) -> tuple[int, int]:
+    """The positions that a sequence needs, with the last window's overhang, and how many the batch has in common."""
+    return prompt.shape[1] + count + MOST_ROWS - 1, common_length(prompt, prompt[0, :-1])
+
+
 class _Batch:
     """The state of a number of sequences at fixed addresses, and the passes recorded over it."""
 
@@ -86,7 +91,7 @@ class Generator:
         self, prompt: Tensor, count: int, samplings: Sequence[Sampling], window: int | None, progress: Progress | None
     ) -> Generation:
         """In as few equal parts as memory allows."""
-        length, shared = prompt.shape[1] + count + MOST_ROWS - 1, common_length(prompt, prompt[0, :-1])
+        length, shared = _extent(prompt, count)
         size, held = len(prompt), self._cache.pages if self._cache else 0
         if size > 1 and int(plan_pages(self.model, size, length, shared).max()) >= held:
             free = free_bytes(self.model.ops.device) + held * PAGE * self.model.position_bytes()
@@ -141,10 +146,8 @@ class Generator:
     def _start(self, prompt: Tensor, count: int, samplings: Sequence[Sampling]) -> _Batch:
         """Prefill all but the prompt's last token, which is the first row of the first pass."""
         size, length = prompt.shape
-        shared = common_length(prompt, prompt[0, :-1])
-        table = plan_pages(
-            self.model, size, length + count + MOST_ROWS - 1, shared
-        )  # The last window overhangs the end.
+        needed, shared = _extent(prompt, count)
+        table = plan_pages(self.model, size, needed, shared)
         cache = self._cache_for(table)
         cache.prefill(prompt[:, :-1], table, shared)
 

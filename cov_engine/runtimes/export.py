@@ -70,7 +70,9 @@ def _export_networks(
     from .tracing import write_network
 
     precision, networks = content["precision"], functions("fp32")
-    expected = {name: network(*inputs[name].values()) for name, network in networks.items()}
+    # Checked at another batch size than is traced.
+    samples = {name: (first[:1], *others) for name in networks for first, *others in [inputs[name].values()]}
+    expected = {name: network(*samples[name]) for name, network in networks.items()}
     networks = networks if precision == "fp32" else functions(precision)
     folder.mkdir(exist_ok=True)
     graphs = {name: write_network(network, inputs[name], folder / f"{name}.onnx") for name, network in networks.items()}
@@ -81,8 +83,7 @@ def _export_networks(
     assert export is not None
     errors: Errors = {}
     for name, wanted in expected.items():
-        first, *others = inputs[name].values()
-        errors |= compare(name, ExportedNetwork(export, name)(first[:1], *others), wanted[:1], precision)
+        errors |= compare(name, ExportedNetwork(export, name)(*samples[name]), wanted, precision)
     return errors
 
 

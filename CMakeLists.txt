@@ -18,7 +18,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 target_compile_features(_cpu PRIVATE cxx_std_17)
 # Kernels fuse multiplies and adds themselves, so that a row rounds alike in every tile shape.
-target_compile_options(_cpu PRIVATE -Wall -Wextra -ffp-contract=off)
+target_compile_options(_cpu PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 
 # With GCC the module shares torch's OpenMP threads. Other compilers would load a second, rival runtime.

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <memory>
+#include <numeric>
 #include <stdexcept>
 #include <type_traits>
 
@@ -21,13 +22,20 @@ constexpr Index kLineBytes = kLine * sizeof(float);
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
-enum class Format { f32, f16, bf16, int8, int4 };
+enum class Format { f32, f16, bf16, fp8, int8, int4 };
 struct Half {
   std::uint16_t bits;
 };
 struct Brain {
   std::uint16_t bits;
 };
+// An E4M3 float. Sign-extended, shifted left by 7 and masked, it is the float16 of its value over kByteFactor, and that
+// is what loading it gives. The code for NaN loads as a number.
+struct Byte {
+  std::int8_t bits;
+};
+constexpr short kByteMask = ~0x4000;
+constexpr float kByteFactor = 256;
 
 constexpr bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
 
@@ -56,6 +64,25 @@ struct Weight {
   Format format;
   Index groups, group_bytes, inputs, outputs;
   bool gated;
+
+  template <class T>
+  const T* group(Index index) const {
+    return reinterpret_cast<const T*>(static_cast<const char*>(data) + index * group_bytes);
+  }
+};
+
+// Room for rounded activations. Steps run one after another, so all of a program's share it; it may move until then.
+class Codes {
+ public:
+  void reserve(std::size_t bytes) { words_.resize(std::max(words_.size(), bytes / sizeof(std::int32_t))); }
+
+  template <class T>
+  T* as() {
+    return reinterpret_cast<T*>(words_.data());
+  }
+
+ private:
+  std::vector<std::int32_t> words_;
 };
 
 // Keys are [pages, heads, head_size, kPage] and values [pages, heads, kPage, head_size], with any first two strides.
@@ -121,18 +148,13 @@ struct Linear {
   Weight weight;
   float* out;
   Index rows;
-  std::vector<InputBlock<8>>* codes;  // For an integer weight: room for the blocks that `quantise` writes.
-
-  Index blocks() const { return ceil_div(weight.inputs, kBlock); }
-
-  template <int Bits>
-  InputBlock<Bits>* row_codes(Index row) const {
-    return reinterpret_cast<InputBlock<Bits>*>(codes->data()) + row * blocks();
-  }
+  bool prefill;
+  Codes* codes;
 };
 
 struct Pack {
   std::vector<const void*> rows;  // The row of weights for each place in each group, or null for padding.
+  const float* gains;             // May be null.
   Format from, to;
   Index inputs;
   void* out;
@@ -211,8 +233,7 @@ struct Kernels {
   Step (*embed)(const Embed&);
   Step (*rms_norm)(const RmsNorm&);
   Step (*pack)(const Pack&);
-  Step (*quantise)(const Linear&);
-  Step (*linear)(const Linear&);
+  std::vector<Step> (*linear)(const Linear&);
   Step (*rope_cache)(const RopeCache&);
   Step (*attention)(const Attention&);
   Step (*sample)(const Sample&);

@@ -72,8 +72,15 @@ void check_signals() {
 // NumPy has no bfloat16, so it arrives as uint16.
 Format format_of(const Array& array) {
   const char code = array.dtype().char_();
-  require(code == 'f' || code == 'e' || code == 'H', "weights and caches must be float32, float16 or bfloat16");
+  require(code == 'f' || code == 'e' || code == 'H', "weights must be float32, float16 or bfloat16");
   return code == 'f' ? Format::f32 : code == 'e' ? Format::f16 : Format::bf16;
+}
+
+// It has no 8-bit floats either, so they arrive as int8.
+Format cache_format(const Array& array) {
+  const char code = array.dtype().char_();
+  require(code == 'f' || code == 'e' || code == 'b', "the cache must be float32, float16 or float8_e4m3fn");
+  return code == 'b' ? Format::fp8 : format_of(array);
 }
 
 Format integer_format(const std::string& name) {
@@ -138,24 +145,21 @@ class Program {
                                          eps, inout<float>("out", out, {rows, size}), rows, size}));
   }
 
-  void linear(Array x, WeightArrays arrays, Array out) {
+  void linear(Array x, WeightArrays arrays, Array out, bool prefill) {
     Linear a{};
     a.x = in<float>("x", x, {kAny, kAny});
     a.weight = weight(arrays, x.shape(1));
-    a.rows = x.shape(0), a.codes = &codes_;
+    a.rows = x.shape(0), a.prefill = prefill, a.codes = &codes_;
     a.out = inout<float>("out", out, {a.rows, a.weight.outputs});
-    if (is_integer(a.weight.format)) {
-      codes_.resize(std::max<std::size_t>(codes_.size(), a.rows * a.blocks()));
-      steps_.push_back(kernels_->quantise(a));
-    }
-    steps_.push_back(kernels_->linear(a));
+    for (Step& step : kernels_->linear(a)) steps_.push_back(std::move(step));
   }
 
-  void pack(std::vector<Array> matrices, bool gated, FormatName format, Array out) {
+  void pack(std::vector<Array> matrices, bool gated, FormatName format, std::optional<Array> gains, Array out) {
     require(!matrices.empty(), "a weight needs at least one matrix");
     Pack a{};
     a.inputs = hold("a matrix", matrices[0], {kAny, kAny}).shape(1), a.from = format_of(matrices[0]);
     a.to = format ? integer_format(*format) : a.from;
+    a.gains = maybe("gains", gains, {a.inputs});
     std::vector<const void*> rows;
     for (Array& matrix : matrices) {
       require(format_of(hold("a matrix", matrix, {kAny, a.inputs})) == a.from, "the matrices must be of one type");
@@ -336,9 +340,9 @@ class Program {
     auto& [keys, values, table] = arrays;
     Cache c{};
     c.keys = hold("keys", keys, {kAny, kAny, kAny, kPage}, 2).mutable_data();
-    c.pages = keys.shape(0), c.heads = keys.shape(1), c.head_size = keys.shape(2), c.format = format_of(keys);
+    c.pages = keys.shape(0), c.heads = keys.shape(1), c.head_size = keys.shape(2), c.format = cache_format(keys);
     c.values = hold("values", values, {c.pages, c.heads, kPage, c.head_size}, 2).mutable_data();
-    require(c.format != Format::bf16 && format_of(values) == c.format, "the cache must be all float32 or all float16");
+    require(cache_format(values) == c.format, "keys and values must be of one type");
     for (const int axis : {0, 1}) {
       require(keys.shape(axis) == 1 || keys.strides(axis) == values.strides(axis), "keys and values must lie alike");
     }
@@ -359,7 +363,7 @@ class Program {
   const int threads_;  // Only guides how work is cut up; any number may run it.
   std::vector<Step> steps_;
   std::vector<Array> held_;
-  std::vector<InputBlock<8>> codes_;  // Steps run one after another, so all of them share it.
+  Codes codes_;
 };
 
 }  // namespace

@@ -236,12 +236,11 @@ def test_a_quantised_model_equals_transformers_on_the_rounded_weights(tmp_path, 
     assert relative_error(decoder.logits(tokens), model.float()(tokens).logits) < 1e-2
 
 
-def test_an_8_bit_cache_is_close_and_not_the_same(saved):
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+def test_an_8_bit_cache_is_close_and_not_the_same(saved, backend):
     tokens = torch.randint(203, (1, 70))
-    decoder = Decoder.from_pretrained(saved[1], backend="torch", cache_precision="fp8")
+    decoder = Decoder.from_pretrained(saved[1], device="cpu", backend=backend, cache_precision="fp8")
     assert 1e-3 < relative_error(decoder.logits(tokens), saved[0](tokens).logits) < 0.2
-    with pytest.raises(ValueError, match="cache_precision='fp8' needs"):
-        Decoder.from_pretrained(saved[1], backend="cpu", cache_precision="fp8")
 
 
 def test_a_batch_that_does_not_fit_is_taken_in_parts_with_the_same_answers(saved, monkeypatch):

@@ -41,7 +41,7 @@ def add_hardware(parser: ArgumentParser, precision: bool = True) -> None:
 
 
 def add_cache_precision(parser: ArgumentParser) -> None:
-    parser.add_argument("--cache-precision", choices=["fp8"], help="halve the KV cache, on a GPU")
+    parser.add_argument("--cache-precision", choices=["fp8"], help="halve the KV cache")
 
 
 def add_cluster(parser: ArgumentParser) -> None:

@@ -113,24 +113,28 @@ class Llama(Model):
             bias = torch.cat(read(*biases, dtype=torch.float32)) if biases else None
             return read(*(f"{module}.weight" for module in modules)), bias
 
-        def pack(*modules: str, gated: bool = False) -> Weight:
-            # The two tables are never quantised: they are small, and the head's errors go straight into the logits.
-            return self.ops.pack(*matrices(*modules), gated, None if modules[0] in (EMBEDDING, HEAD) else self.format)
+        def pack(
+            *modules: str, gated: bool = False, format: str | None = self.format, gains: Tensor | None = None
+        ) -> Weight:
+            return self.ops.pack(*matrices(*modules), gated, format, gains)
 
         self.layers: list[Layer] = []
-        self.embedding = pack(EMBEDDING)
+        self.embedding = pack(EMBEDDING, format=None)
         untied = adapter and (adapter.changes(f"{EMBEDDING}.weight") or adapter.changes(f"{HEAD}.weight"))
-        self.head = self.embedding if self.config.tied and not untied else pack(HEAD)
+        # The head's errors go straight into the logits, so it is always finer than the layers.
+        format = "int8" if self.format == "int4" and ops.quantises_head else None
+        self.head = self.embedding if self.config.tied and not untied and not format else pack(HEAD, format=format)
         self.norm = norm("model.norm")
         for layer in (f"model.layers.{index}" for index in range(self.config.layers)):
             heads = (f"{layer}.self_attn.{part}_proj" for part in "qkv")
+            first, second = norm(f"{layer}.input_layernorm"), norm(f"{layer}.post_attention_layernorm")
             self.layers.append(
                 Layer(
-                    attention_norm=norm(f"{layer}.input_layernorm"),
-                    qkv=self.ops.pack_heads(*matrices(*heads), self.config.head_size, self.format),
+                    attention_norm=first,
+                    qkv=self.ops.pack_heads(*matrices(*heads), self.config.head_size, self.format, first),
                     attention_out=pack(f"{layer}.self_attn.o_proj"),
-                    mlp_norm=norm(f"{layer}.post_attention_layernorm"),
-                    gate_up=pack(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj", gated=True),
+                    mlp_norm=second,
+                    gate_up=pack(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj", gated=True, gains=second),
                     down=pack(f"{layer}.mlp.down_proj"),
                 )
             )

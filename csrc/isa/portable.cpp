@@ -54,10 +54,22 @@ inline void narrow(Half* p, float value) {
 }
 #endif
 
+inline Vec load(const Byte* p) {
+  Half lanes[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane].bits = std::uint16_t(p[lane].bits * 128 & kByteMask);
+  return load(lanes);
+}
+
 inline float widen(Half value) {
   const Half lanes[kLanes] = {value};
   return load(lanes)[0];
 }
+
+#ifdef __SSE2__
+constexpr bool kPanels = true;
+#else
+constexpr bool kPanels = false;
+#endif
 
 inline Ints dot_shorts(Ints sums, Ints w, Ints x) {
 #if defined(__aarch64__)

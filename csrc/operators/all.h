@@ -2,7 +2,9 @@
 // clang-format off
 #include "vector.h"
 #include "tile.h"
+#include "quantise.h"
 #include "integer_tile.h"
+#include "panel.h"
 #include "accept.h"
 #include "add_bias.h"
 #include "attention.h"
@@ -13,12 +15,11 @@
 #include "linear.h"
 #include "nearest_code.h"
 #include "pack.h"
-#include "quantise.h"
 #include "rms_norm.h"
 #include "rope_cache.h"
 #include "sample.h"
 #include "slerp.h"
 // clang-format on
 
-const Kernels kernels{slerp,     ddim_step, embed,  rms_norm,     pack,     quantise, linear,    rope_cache,
+const Kernels kernels{slerp,     ddim_step, embed,  rms_norm,     pack,     linear,   rope_cache,
                       attention, sample,    accept, nearest_code, add_bias, convolve, group_norm};

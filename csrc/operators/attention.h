@@ -71,7 +71,8 @@ void attend(const Attention& a, const Queries& task, float* scratch) {
                      &visit == &visits.back() ? after + visits[0].offset : data + (&visit)[1].offset};
   };
 
-  const float scale = 1 / std::sqrt(float(size));
+  constexpr float kFactor = std::is_same_v<T, Byte> ? kByteFactor : 1;
+  const float scale = kFactor / std::sqrt(float(size));
   for (Index q = 0; q < count; ++q) {
     const float* query = a.qkv + row(q) * (a.query_heads + 2 * cache.heads) * size + column(q);
     for (Index d = 0; d < size; ++d) queries[q * size + d] = query[d] * scale;
@@ -98,7 +99,7 @@ void attend(const Attention& a, const Queries& task, float* scratch) {
   }
   for (Index q = 0; q < count; ++q) {
     float* out = a.out + row(q) * a.query_heads * size + column(q);
-    for (Index d = 0; d < size; ++d) out[d] = sums[q * size + d] / totals[q];
+    for (Index d = 0; d < size; ++d) out[d] = sums[q * size + d] * kFactor / totals[q];
   }
 }
 
@@ -114,15 +115,17 @@ inline Step attention(const Attention& a) {
     return Queries{task / blocks / parties, sequence, std::min(together, a.window.batch - sequence), first,
                    std::min(kQueries, queries - first)};
   };
-  const bool half = cache.format == Format::f16;
-  Step step{cache.heads * parties * blocks, kQueries * (cache.row_pages * kPage + kLine + 2 * cache.head_size),
-            [=](Index task, float* scratch) { (half ? attend<Half> : attend<float>)(a, queries_of(task), scratch); }};
+  const auto run = [=](Index task, float* scratch) {
+    with_cache_format(cache.format, [&](auto element) { attend<decltype(element)>(a, queries_of(task), scratch); });
+  };
+  const Index bytes = with_cache_format(cache.format, [](auto element) { return sizeof element; });
+  Step step{cache.heads * parties * blocks, kQueries * (cache.row_pages * kPage + kLine + 2 * cache.head_size), run};
   step.streams = blocks == 1;
   step.source = [=](Index task) {
     const Queries q = queries_of(task);
     const Index page = a.cache.table[q.sequence * a.cache.row_pages];
     const Index offset = page * a.cache.page_stride + q.head * a.cache.head_stride;
-    return reinterpret_cast<std::uintptr_t>(a.cache.keys) + offset * (half ? sizeof(Half) : sizeof(float));
+    return reinterpret_cast<std::uintptr_t>(a.cache.keys) + offset * bytes;
   };
   return step;
 }

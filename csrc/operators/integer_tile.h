@@ -56,16 +56,20 @@ Lookahead integer_tile(const InputBlock<Bits>* x, Index x_stride, const WeightBl
   return next;
 }
 
-// sums[rows, kGroup] = x @ one group of a weight + its bias
-template <int Bits>
-void multiply_group(const InputBlock<Bits>* x, Index rows, const Weight& weight, Index group, float* sums) {
-  const Index blocks = ceil_div(weight.inputs, kBlock);
-  const WeightBlock<Bits>* data = static_cast<const WeightBlock<Bits>*>(weight.data) + group * blocks;
+inline void start_from_bias(const Weight& weight, Index group, Index rows, float* sums) {
   for (Index r = 0; r < rows; ++r) {
     for (Index i = 0; i < kGroup; i += kLanes) {
       store(sums + r * kGroup + i, weight.bias ? load(weight.bias + group * kGroup + i) : Vec{});
     }
   }
+}
+
+// sums[rows, kGroup] = x @ one group of a weight + its bias
+template <int Bits>
+void multiply_group(const InputBlock<Bits>* x, Index rows, const Weight& weight, Index group, float* sums) {
+  const Index blocks = ceil_div(weight.inputs, kBlock);
+  const auto* data = weight.group<WeightBlock<Bits>>(group);
+  start_from_bias(weight, group, rows, sums);
   constexpr Index kRun = kRunBytes / sizeof *data;
   for (Index at = 0; at < blocks; at += kRun) {
     Lookahead next(ahead_of(data + at, rows), rows);

@@ -1,15 +1,13 @@
 constexpr int kTrials = 8;  // Scales tried for each block of weights.
 
-// Ordered as the absolute values are, with NaN above all.
-inline Ints magnitude(Vec x) { return (Ints)x & 0x7fffffff; }
-
 // Rounds the weights values[kBlock, kGroup] of kLanes outputs, from `column` on.
 //
 // The largest weight goes to about the lowest code, whatever its sign, and of the scales near that the one with the
-// least squared error is kept. In int8 they differ only in luck, which is worth a sixth of that error; in int4 they
-// also trade finer steps against clipping. Nothing is fused, so every instruction set gives the same codes.
+// least squared error, each weight's times its input's gain, is kept. In int8 they differ only in luck, which is worth
+// a sixth of that error; in int4 they also trade finer steps against clipping. Nothing is fused, so every instruction
+// set gives the same codes.
 template <int Bits>
-void round_weights(const float* values, Index column, WeightBlock<Bits>& out) {
+void round_weights(const float* values, const float* gains, Index column, WeightBlock<Bits>& out) {
   constexpr int kFields = 32 / Bits;
   constexpr float kOffset = 1 << (Bits - 1), kFirst = Bits == 8 ? 128.4f : 7.3f, kNext = Bits == 8 ? -0.7f : 0.27f;
   const auto value = [&](int k) { return load(values + k * kGroup + column); };
@@ -25,7 +23,7 @@ void round_weights(const float* values, Index column, WeightBlock<Bits>& out) {
     const Vec scale = (Vec)(((Words)(top / -(kFirst + kNext * trial)) + 0x8000) & 0xffff0000), inverse = 1.0f / scale;
     Vec error{};
     for (int k = 0; k < kBlock; ++k) {
-      const Vec ratio = value(k) * inverse, miss = code(ratio) - ratio;
+      const Vec ratio = value(k) * inverse, miss = (code(ratio) - ratio) * gains[k];
       error += miss * miss;
     }
     error *= (scale / top) * (scale / top);
@@ -49,6 +47,8 @@ template <class T, int Bits>
 void pack_integers(const Pack& a, Index group, float* values) {
   WeightBlock<Bits>* out = static_cast<WeightBlock<Bits>*>(a.out) + group * ceil_div(a.inputs, kBlock);
   for (Index at = 0; at < a.inputs; at += kBlock, ++out) {
+    float gains[kBlock];
+    for (Index k = 0; k < kBlock; ++k) gains[k] = a.gains && at + k < a.inputs ? a.gains[at + k] : 1;
     for (Index column = 0; column < kGroup; ++column) {
       const T* row = static_cast<const T*>(a.rows[group * kGroup + column]);
       const Index count = row ? std::min<Index>(kBlock, a.inputs - at) : 0;
@@ -56,7 +56,7 @@ void pack_integers(const Pack& a, Index group, float* values) {
       for (Index k = 0; k < count; ++k) values[k * kGroup + column] = widen(row[at + k]);
       for (Index k = count; k < kBlock; ++k) values[k * kGroup + column] = 0;
     }
-    for (Index column = 0; column < kGroup; column += kLanes) round_weights<Bits>(values, column, *out);
+    for (Index column = 0; column < kGroup; column += kLanes) round_weights<Bits>(values, gains, column, *out);
   }
 }
 

@@ -27,9 +27,9 @@ void rotate_and_store(const RopeCache& a, Index row, Index head) {
 inline Step rope_cache(const RopeCache& a) {
   // Head by head: neighbouring positions' keys share cache lines, so one thread should write them.
   const auto run = [=](Index head, float*) {
-    for (Index row = 0; row < a.window.rows(); ++row) {
-      (a.cache.format == Format::f16 ? rotate_and_store<Half> : rotate_and_store<float>)(a, row, head);
-    }
+    with_cache_format(a.cache.format, [&](auto element) {
+      for (Index row = 0; row < a.window.rows(); ++row) rotate_and_store<decltype(element)>(a, row, head);
+    });
   };
   return {a.cache.heads, 0, run, true};
 }

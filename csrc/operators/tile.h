@@ -102,7 +102,7 @@ inline void multiply_group(const float* x, Index rows, const Weight& weight, Ind
                            Index sums_stride) {
   with_format(weight.format, [&](auto element) {
     using T = decltype(element);
-    const T* data = static_cast<const T*>(weight.data) + group * kGroup * weight.inputs;
+    const T* data = weight.group<T>(group);
     constexpr Index kRun = kRunBytes / (kGroup * sizeof(T));
     for (Index k = 0; k < weight.inputs; k += kRun) {
       multiply(x + k, weight.inputs, rows, Matrix<T>{data + k * kGroup, kGroup, ahead_of(data + k * kGroup, rows)},

@@ -24,11 +24,30 @@ inline float widen(Brain value) {
   return read<float>(&bits);
 }
 
+inline float widen(Byte value) { return widen(Half{std::uint16_t(value.bits * 128 & kByteMask)}); }
+
+// To the nearest, with ties to even, and at most 448 in size.
+inline void narrow(Byte* p, float value) {
+  const float size = std::min(std::fabs(value), 448.0f), steps = size * 512 + kRounder;
+  const std::uint32_t bits = read<std::uint32_t>(&size);
+  const std::uint32_t normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  const std::uint32_t code = size < 0x1p-6f ? read<std::uint32_t>(&steps) : std::min(normal, 0x7fu);
+  p->bits = std::int8_t(code | (std::signbit(value) ? 0x80 : 0));
+}
+
 inline float sum(Vec value) {
   float total = 0;
   for (int lane = 0; lane < kLanes; ++lane) total += value[lane];
   return total;
 }
+
+inline Vec root(Vec x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = std::sqrt(x[lane]);
+  return x;
+}
+
+// Ordered as the absolute values are, with NaN above all.
+inline Ints magnitude(Vec x) { return (Ints)x & 0x7fffffff; }
 
 // Within two units in the last place. Exactly 0 below -80, which keeps slow subnormals out of later sums.
 inline Vec exp(Vec x) {
@@ -65,6 +84,14 @@ template <class Body>
 auto with_format(Format format, Body body) {
   if (format == Format::f16) return body(Half{});
   if (format == Format::bf16) return body(Brain{});
+  return body(float{});
+}
+
+// Likewise for a cache.
+template <class Body>
+auto with_cache_format(Format format, Body body) {
+  if (format == Format::f16) return body(Half{});
+  if (format == Format::fp8) return body(Byte{});
   return body(float{});
 }
 

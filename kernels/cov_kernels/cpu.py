@@ -42,8 +42,10 @@ def _buffers(value: Any) -> Any:
         return [_buffers(item) for item in value]
     if isinstance(value, Cache):
         return _buffers(value.keys.mT), _buffers(value.values), _buffers(value.table)
+    if isinstance(value, Tensor) and value.dtype == torch.bfloat16:
+        return value.view(torch.int16).numpy().view(np.uint16)
     if isinstance(value, Tensor):
-        return value.view(torch.int16).numpy().view(np.uint16) if value.dtype == torch.bfloat16 else value.numpy()
+        return (value.view(torch.int8) if value.dtype == torch.float8_e4m3fn else value).numpy()
     return value
 
 
@@ -52,7 +54,7 @@ class CpuOperators(Operators):
 
     name = "cpu"
     formats = ("int8", "int4")
-    fuses_networks = convolves = True
+    fuses_networks = convolves = quantises_head = True
 
     def __init__(self, instruction_set: str | None = None) -> None:
         super().__init__(torch.device("cpu"))
@@ -64,18 +66,20 @@ class CpuOperators(Operators):
         """As many as torch has now, within the affinity mask and the container's limit."""
         return min(torch.get_num_threads(), _cpu.processors(), self._quota or _cpu.processors())
 
-    def small_cache_dtype(self) -> torch.dtype:
-        raise ValueError("cache_precision='fp8' needs the triton or the torch backend")
-
     def pack(
-        self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False, format: str | None = None
+        self,
+        matrices: Sequence[Tensor],
+        bias: Tensor | None = None,
+        gated: bool = False,
+        format: str | None = None,
+        gains: Tensor | None = None,
     ) -> Weight:
         if bias is not None:
             bias = self.pack([bias.float()[:, None]], gated=gated).data.flatten()
         outputs = sum(map(len, matrices)) // (1 + gated)
         shape = _cpu.packed_shape(outputs, matrices[0].shape[1], gated, format)
         data = zeros(shape, torch.uint8 if format else matrices[0].dtype)
-        self._call("pack", [matrix.detach().contiguous() for matrix in matrices], gated, format, data)
+        self._call("pack", [matrix.detach().contiguous() for matrix in matrices], gated, format, gains, data)
         return Weight(data, bias, outputs, gated, format)
 
     def new_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -132,8 +136,8 @@ class CpuOperators(Operators):
     def group_norm(self, x: Tensor, shift: Tensor | None, norm: Norm, silu: bool, out: Tensor) -> None:
         self._call("group_norm", x, shift, norm.weight, norm.bias, norm.eps, norm.groups, silu, out)
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        self._call("linear", x, weight, out)
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, prefill: bool = False) -> None:
+        self._call("linear", x, weight, out, prefill)
 
     def nearest_code(self, vectors: Tensor, codebook: Weight, out: Tensor) -> None:
         self._call("nearest_code", vectors, codebook, out)

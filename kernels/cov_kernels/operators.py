@@ -36,6 +36,7 @@ class Operators:
     formats = tuple(BITS)
     fuses_networks = False  # Whether its norms beat PyTorch's, so that UNets and autoencoders should use them.
     convolves = False  # Likewise its `convolve`. Such a backend fuses only float32 networks.
+    quantises_head = False  # Whether the output head is int8 beside int4 layers.
 
     accept = staticmethod(accept)
     add_bias = staticmethod(add_bias)
@@ -67,9 +68,17 @@ class Operators:
         return torch.float8_e4m3fn
 
     def pack(
-        self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False, format: str | None = None
+        self,
+        matrices: Sequence[Tensor],
+        bias: Tensor | None = None,
+        gated: bool = False,
+        format: str | None = None,
+        gains: Tensor | None = None,
     ) -> Weight:
-        """Copy matrices [outputs, inputs] into one weight, end to end. A gated one has two: SwiGLU's gate, then up."""
+        """Copy matrices [outputs, inputs] into one weight, end to end. A gated one has two: SwiGLU's gate, then up.
+
+        `gains` are the inputs' usual sizes. A backend may quantise the weights of large inputs with more care.
+        """
         data, scales = torch.cat([matrix.to(self.device) for matrix in matrices]), None
         if format:
             codes, scales = quantise(data, format)
@@ -77,9 +86,16 @@ class Operators:
         bias = None if bias is None else widen(bias.to(self.device))
         return Weight(data, bias, len(data) // (1 + gated), gated, format, scales)
 
-    def pack_heads(self, matrices: Sequence[Tensor], bias: Tensor | None, size: int, format: str | None) -> Weight:
+    def pack_heads(
+        self,
+        matrices: Sequence[Tensor],
+        bias: Tensor | None,
+        size: int,
+        format: str | None,
+        gains: Tensor | None = None,
+    ) -> Weight:
         """The queries', keys' and values' matrices as a weight for `project_heads`, with heads of this size."""
-        return self.pack(matrices, bias, format=format)
+        return self.pack(matrices, bias, format=format, gains=gains)
 
     def pack_codebook(self, codebook: Tensor) -> Weight:
         """The nearest code to x is the one with the largest x . c - |c|^2 / 2."""
@@ -101,18 +117,18 @@ class Operators:
         self.rms_norm(None, stream.residual, norm, stream.eps, stream.normed)
 
     def project(self, stream: Stream, weight: Weight, out: Tensor) -> None:
-        self.linear(stream.normed, weight, out)
+        self.linear(stream.normed, weight, out, stream.prefill)
 
     def project_heads(
         self, stream: Stream, weight: Weight, positions: Tensor, rotation: Tensor, cache: Cache, out: Tensor
     ) -> None:
         """Rotated queries go to the first columns of `out`; keys and values go to the cache."""
-        self.linear(stream.normed, weight, out)
+        self.project(stream, weight, out)
         self.rope_cache(out, positions, rotation, cache)
 
     def project_back(self, x: Tensor, weight: Weight, norm: Tensor, stream: Stream) -> None:
         """Add a projection of `x` to the residual. `norm` is the RMSNorm's scale for whatever reads the stream next."""
-        self.linear(x, weight, stream.scratch)
+        self.linear(x, weight, stream.scratch, stream.prefill)
         self.rms_norm(stream.scratch, stream.residual, norm, stream.eps, stream.normed)
 
     def run(self, steps: Callable[["Operators"], None]) -> None:

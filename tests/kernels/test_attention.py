@@ -75,11 +75,25 @@ def test_the_native_cache_rounds_to_float16_as_torch_does(instruction_set):
     torch.testing.assert_close(cache.values[0, 0], rows.half(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize("size", [16, 18])
+def test_the_native_8_bit_cache_rounds_and_reads_as_torch_does(instruction_set, size):
+    ops, kind = operators(instruction_set), torch.float8_e4m3fn
+    exact = torch.arange(127).byte().view(kind).float()
+    values = torch.cat([exact, (exact + exact.roll(-1)) / 2, exact * 1.07, exact * 0.97, torch.tensor([1e9] * 4)])
+    rows = torch.cat([values, -values]).repeat(size // 2)[: 128 * size].view(-1, size)
+    cache = Cache(*ops.new_pages(128, 1, size, kind), ints(ops, torch.arange(128)[:, None]))
+    qkv, positions, out = rows.repeat(1, 3), ints(ops, [0] * 128), poisoned(ops, *rows.shape)
+    ops.rope_cache(qkv, positions, torch.ones(1, size), cache)
+    ops.attention(qkv, positions, cache, out)  # Over one position, which gives its value back.
+    expected = rows.clamp(-448, 448).to(kind).float()
+    assert torch.equal(cache.values[:, 0, 0].float(), expected)
+    assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize(("starts", "width", "heads"), [([128, 300, 191], 1, 2), ([2100, 130], 11, 6)])
 @pytest.mark.parametrize("small", [False, True], ids=["as stored", "8-bit cache"])
 def test_attention_over_shared_pages_equals_float64(ops, dtype, starts, width, heads, small):
-    if small and ops.name == "cpu":
-        pytest.skip("the cpu backend has no 8-bit cache")
     kind, stored = ops.activation_dtype(dtype), ops.small_cache_dtype() if small else ops.cache_dtype(dtype)
     table = torch.randperm(len(starts) * (max(starts) // PAGE + 2)).view(len(starts), -1)
     table[:, :2] = table[0, :2]

@@ -42,8 +42,7 @@ def test_quantised_linear_equals_float64(ops, dtype, format, rows, inputs, outpu
     kind, gated = ops.activation_dtype(dtype), rows == 37
     x, matrix = torch.randn(rows, inputs).to(kind), (torch.randn((1 + gated) * outputs, inputs) / inputs**0.5).to(dtype)
     out = poisoned(ops, rows, outputs, dtype=kind)
-    prefill = [True] if ops.name == "triton" and rows > 256 else []
-    ops.linear(x.to(ops.device), ops.pack([matrix], None, gated, format), out, *prefill)
+    ops.linear(x.to(ops.device), ops.pack([matrix], None, gated, format), out, rows > 256)
     expected = x.double() @ stored(matrix.to(ops.device), format).cpu().T
     if gated:
         expected = torch.nn.functional.silu(expected[:, :outputs]) * expected[:, outputs:]

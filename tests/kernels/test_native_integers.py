@@ -31,9 +31,9 @@ def product(ops, x, weight):
     return out
 
 
-def stored(ops, matrix, format):
+def stored(ops, matrix, format, gains=None):
     """The weights as rounded, read back through one-hot rows."""
-    return product(ops, torch.eye(matrix.shape[1]), ops.pack([matrix], format=format)).T.double()
+    return product(ops, torch.eye(matrix.shape[1]), ops.pack([matrix], format=format, gains=gains)).T.double()
 
 
 def whole_inputs(rows, inputs, format):
@@ -71,6 +71,13 @@ def test_weights_are_rounded_better_than_by_llama_cpp(native, format, heavy_tail
     step, most = (top / 127, 127) if format == "int8" else (top / -8, 7)
     theirs = ((blocks / step).round().clamp(max=most) * step - blocks).norm()
     assert (stored(native, matrix, format) - matrix).norm() < {"int8": 0.93, "int4": 0.97}[format] * theirs
+
+
+def test_the_weights_of_large_inputs_are_rounded_with_more_care(native, format):
+    matrix, gains = torch.randn(200, 100), torch.ones(100)
+    gains[3::32] = -10
+    plain, careful = (((stored(native, matrix, format, each) - matrix) * gains).norm() for each in (None, gains))
+    assert careful < 0.85 * plain
 
 
 def test_inputs_are_rounded_to_the_nearest_code(native, format):

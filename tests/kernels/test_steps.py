@@ -28,6 +28,11 @@ def poisoned_stream(ops, rows, width, dtype):
     return dataclasses.replace(stream, prefill=rows > 256)
 
 
+def tolerance(ops, stream, dtype, kind):
+    """For a result of this kind. The C++ kernels round a prompt's rows, beside 16-bit weights, to 16-bit integers."""
+    return 2e-4 if ops.name == "cpu" and stream.prefill and dtype != torch.float32 else TOLERANCE[kind]
+
+
 def started(ops, rows, width, dtype):
     """A stream of random rows, those rows, and their RMSNorm."""
     table, norm = (3 * torch.randn(rows, width)).to(dtype), torch.randn(width)
@@ -51,11 +56,13 @@ def test_a_projection_back_updates_the_residual_and_its_norm(ops, dtype, rows, w
     x, back, bias, norm = torch.randn(rows, inputs).to(kind), matrix(width, inputs, dtype), *torch.randn(2, width)
     ops.project_back(x.to(ops.device), ops.pack([back], bias), norm.to(ops.device), stream)
     total = before + x.double() @ back.double().T + bias
-    assert relative_error(stream.residual, total) < TOLERANCE[torch.float32]
+    assert relative_error(stream.residual, total) < tolerance(ops, stream, dtype, torch.float32)
 
     head, out = matrix(37, width, dtype), poisoned(ops, rows, 37)
     ops.project(stream, ops.pack([head], bias[:1].repeat(37)), out)
-    assert relative_error(out, normalised(total, norm) @ head.double().T + bias[0]) < TOLERANCE[kind]
+    assert relative_error(out, normalised(total, norm) @ head.double().T + bias[0]) < tolerance(
+        ops, stream, dtype, kind
+    )
 
 
 @pytest.mark.parametrize("small", [False, True], ids=["as stored", "8-bit cache"])
@@ -64,8 +71,6 @@ def test_a_projection_back_updates_the_residual_and_its_norm(ops, dtype, rows, w
     [([200], 1, 2, 2, 128), ([63, 5, 130], 3, 6, 2, 48), ([0, 17], 130, 3, 1, 10)],
 )
 def test_heads_are_rotated_and_cached(ops, dtype, starts, width, heads, key_heads, size, small):
-    if small and ops.name == "cpu":
-        pytest.skip("the cpu backend has no 8-bit cache")
     if small and ops.name == "triton" and ops.device.type == "cpu":
         pytest.skip("Triton's interpreter rounds to 8-bit floats wrongly")
     kind, stored = ops.activation_dtype(dtype), ops.small_cache_dtype() if small else ops.cache_dtype(dtype)
@@ -83,7 +88,7 @@ def test_heads_are_rotated_and_cached(ops, dtype, starts, width, heads, key_head
     )
     places = torch.tensor(starts)[:, None] + torch.arange(width)
     pages, places = table.gather(1, places // PAGE).flatten(), places.flatten()
-    assert relative_error(out[:, : heads * size], rotate(q, places).flatten(1)) < TOLERANCE[kind]
+    assert relative_error(out[:, : heads * size], rotate(q, places).flatten(1)) < tolerance(ops, stream, dtype, kind)
     for store, new in ((cache.keys, rotate(k, places)), (cache.values, v)):
         expected = torch.zeros(store.shape, dtype=torch.float64)
         expected[pages, :, places % PAGE] = new

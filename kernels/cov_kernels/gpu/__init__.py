@@ -60,12 +60,24 @@ class TritonOperators(Operators):
         return torch.float8_e5m2 if 0 < self.card.capability < 89 else torch.float8_e4m3fn  # Ampere has only that.
 
     def pack(
-        self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False, format: str | None = None
+        self,
+        matrices: Sequence[Tensor],
+        bias: Tensor | None = None,
+        gated: bool = False,
+        format: str | None = None,
+        gains: Tensor | None = None,
     ) -> Weight:
         weight = super().pack(matrices, bias, gated, format)
         return tiled(weight, weight.outputs if gated else 0)
 
-    def pack_heads(self, matrices: Sequence[Tensor], bias: Tensor | None, size: int, format: str | None) -> Weight:
+    def pack_heads(
+        self,
+        matrices: Sequence[Tensor],
+        bias: Tensor | None,
+        size: int,
+        format: str | None,
+        gains: Tensor | None = None,
+    ) -> Weight:
         return tiled(super().pack(matrices, bias, format=format), size // 2)
 
     def pack_codebook(self, codebook: Tensor) -> Weight:

@@ -5,8 +5,11 @@ from ..formats import dequantise
 from ..layouts import Weight, widen
 
 
-def linear(x: Tensor, weight: Weight, out: Tensor) -> None:
-    """out = x @ weight.T + bias; for a gated weight, SiLU of its gate half times its up half."""
+def linear(x: Tensor, weight: Weight, out: Tensor, prefill: bool = False) -> None:
+    """out = x @ weight.T + bias; for a gated weight, SiLU of its gate half times its up half.
+
+    With `prefill`, a backend may use the arithmetic that suits many rows.
+    """
     matrix = weight.data
     if weight.format and weight.scales is not None:
         matrix = dequantise(matrix, weight.scales, weight.format)[:, : x.shape[1]]

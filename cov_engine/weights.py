@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from .checks import first_line, summarise
 from .files import read_json
@@ -42,6 +42,16 @@ def require_names(what: object, found: Collection[str], expected: Collection[str
         raise ValueError(f"{what} lacks the weights {summarise(missing)}")
     if extra := set(found) - set(expected):
         raise ValueError(f"{what} has weights that its config leaves no place for: {summarise(extra)}")
+
+
+def fill(module: nn.Module, tensors: dict[str, Tensor], origin: object, device: torch.device | None = None) -> None:
+    """Give a module float32 copies of exactly the weights that it has places for."""
+    places = module.state_dict()
+    require_names(origin, tensors, places)
+    for name, place in places.items():
+        if tensors[name].shape != place.shape:
+            raise ValueError(f"{origin} has {name} of shape {list(tensors[name].shape)}, not {list(place.shape)}")
+    module.load_state_dict({name: tensors[name].to(device, torch.float32, copy=True) for name in places}, assign=True)
 
 
 def load_network(kind: Any, source: Source, subfolder: str, dtype: torch.dtype, device: torch.device) -> Any:

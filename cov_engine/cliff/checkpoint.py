@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..files import PathLike, read_versioned, replacing, write_versioned
 from ..source import Source
-from ..weights import map_tensors, require_names, weight_files
+from ..weights import fill, map_tensors, weight_files
 from .model import Cliff
 from .settings import Settings
 
@@ -54,16 +54,6 @@ def _locate(checkpoint: PathLike) -> tuple[Path, Path | None]:
             raise FileNotFoundError(f"there is no file {checkpoint}")
     source = Source(checkpoint)
     return source.require(WEIGHTS, RELEASED), source.find(SETTINGS)
-
-
-def fill(module: nn.Module, tensors: dict[str, Tensor], origin: object) -> None:
-    """Give a module float32 copies of exactly the weights that it has places for."""
-    places = module.state_dict()
-    require_names(origin, tensors, places)
-    for name, place in places.items():
-        if tensors[name].shape != place.shape:
-            raise ValueError(f"{origin} has {name} of shape {list(tensors[name].shape)}, not {list(place.shape)}")
-    module.load_state_dict({name: tensors[name].to(torch.float32, copy=True) for name in places}, assign=True)
 
 
 def save_weights(module: nn.Module, folder: Path) -> None:

@@ -17,8 +17,8 @@ from ..files import PathLike, read_versioned
 from ..images import ImageLike, load_image
 from ..reading import read_ahead
 from ..source import Source
-from ..weights import map_tensors
-from .checkpoint import IMAGENET_SPREAD, WEIGHTS, fill
+from ..weights import fill, map_tensors
+from .checkpoint import IMAGENET_SPREAD, WEIGHTS
 from .classes import check_names
 from .head import WIDTH, Denoiser
 from .labelled import Labelled

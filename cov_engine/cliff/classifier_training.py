@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..files import PathLike, write_versioned
 from ..training.loop import CHECKPOINTS, Plan, claim, epoch_rows, finish, fit
-from .checkpoint import WEIGHTS, fill, read_resnet, save_weights
+from ..weights import fill
+from .checkpoint import WEIGHTS, read_resnet, save_weights
 from .classes import check_names
 from .classifier import SETTINGS, Classifier, TextDiffusion
 from .clip import Clip

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..source import Source
-from ..weights import map_tensors, require_names
+from ..weights import fill, map_tensors
 
 
 def _renamed(name: str, levels: int) -> str:
@@ -55,13 +55,5 @@ def load_vqgan(source: Source, settings: Mapping[str, Any], device: torch.device
     except KeyError as error:
         raise ValueError(f"the VQGAN {source} lacks {error}") from None
 
-    weights = {
-        _renamed(name, len(widths)): tensor.to(device, torch.float32, copy=True) for name, tensor in stored.items()
-    }
-    expected = model.state_dict()
-    require_names(source, weights, expected)
-    for name, tensor in weights.items():
-        if tensor.shape != expected[name].shape:
-            raise ValueError(f"{name} in {source} has shape {tuple(tensor.shape)}, which its config.json contradicts")
-    model.load_state_dict(weights, assign=True)
+    fill(model, {_renamed(name, len(widths)): tensor for name, tensor in stored.items()}, source, device)
     return model.requires_grad_(False).eval()

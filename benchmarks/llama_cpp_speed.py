@@ -23,11 +23,23 @@ from cov_engine.lvm.sampling import Sampling
 
 CPU = torch.device("cpu")
 PEERS = {"fp16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
-HEADER = ["tokens", "format", "ours s", "prefill s", "llama.cpp s", "ratio", "GB/s", "of read", "batch s", "gain"]
+HEADER = [
+    "tokens",
+    "format",
+    "ours s",
+    "prefill s",
+    "llama.cpp s",
+    "prefill s",
+    "ratio",
+    "GB/s",
+    "of read",
+    "batch s",
+    "gain",
+]
 
 
 def compare(args, precision, folder):
-    decoder = open_decoder(args.shape, CPU, "cpu", Precision(precision))
+    decoder = open_decoder(args.shape, CPU, "cpu", Precision(precision, args.cache_precision))
     peer = Peer(folder / f"{PEERS[precision]}.gguf", args.flash) if args.peer else None
     memory = zeros((2**27,), torch.float32).fill_(1)
 
@@ -50,13 +62,14 @@ def compare(args, precision, folder):
         for _ in range(args.repeats):
             alone.append(ours(sentence, 1))
             if peer:
-                theirs.append(sum(peer.time(new_prompts(sentence, 1, 8192), sentence.new)))
+                theirs.append(peer.time(new_prompts(sentence, 1, 8192), sentence.new))
             if args.batch:
                 batched.append(ours(sentence, args.batch)[0])
         seconds, prefill, rate, share = map(median, zip(*alone, strict=True))
+        total, first = (median(map(sum, theirs)), median(run[0] for run in theirs)) if theirs else (0, 0)
         yield [
             *(f"{sentence.prompt} + {sentence.new}", precision, f"{seconds:.2f}", f"{prefill:.2f}"),
-            *((f"{median(theirs):.2f}", f"{median(theirs) / seconds:.2f}x") if theirs else ("", "")),
+            *((f"{total:.2f}", f"{first:.2f}", f"{total / seconds:.2f}x") if theirs else ("", "", "")),
             *(f"{rate:.0f}", f"{share:.0%}"),
             *((f"{median(batched):.2f}", f"{seconds / median(batched):.2f}x") if batched else ("", "")),
         ]
@@ -69,6 +82,7 @@ def main():
     parser.add_argument("--sentences", nargs="+", default=list(SENTENCES), choices=SENTENCES)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--batch", type=int, help="also time a batch of this size with one example chain, per sentence")
+    parser.add_argument("--cache-precision", choices=["fp8"], help="for our side only")
     parser.add_argument("--flash", action="store_true", help="give llama.cpp its flash attention")
     parser.add_argument("--no-peer", dest="peer", action="store_false", help="time only our side")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the GGUF files for the next run")

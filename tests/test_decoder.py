@@ -17,6 +17,7 @@ from cov_engine.source import Source
 
 from .conftest import operators
 from .helpers import greedy, llama, relative_error, require_hub
+from .kernels.buffers import stored
 
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -234,6 +235,27 @@ def test_a_quantised_model_equals_transformers_on_the_rounded_weights(tmp_path, 
             codes, scales = quantise(weight.to(decoder.device), format)
             weight.data = (codes.float() * scales[..., None]).flatten(1)[:, : weight.shape[1]].cpu()
     assert relative_error(decoder.logits(tokens), model.float()(tokens).logits) < 1e-2
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(("format", "tolerance"), [("int8", 2e-3), ("int4", 0.1)])
+def test_a_native_quantised_model_equals_transformers_on_the_rounded_weights(tmp_path, format, tolerance, tied):
+    model, tokens, ops = llama(tie_word_embeddings=tied).half(), torch.randint(203, (1, 150)), operators(None)
+    model.save_pretrained(tmp_path)
+    decoder = Decoder.from_pretrained(tmp_path, backend="cpu", precision=format)
+    unrounded = model.float()(tokens).logits
+    for layer in model.model.layers:
+        gains = dict.fromkeys(("q_proj", "k_proj", "v_proj"), layer.input_layernorm.weight)
+        gains |= dict.fromkeys(("gate_proj", "up_proj"), layer.post_attention_layernorm.weight)
+        for name, module in layer.named_modules():
+            if name.endswith("_proj"):
+                module.weight.data = stored(ops, module.weight, format, gains.get(name.split(".")[1])).float()
+    if format == "int4":
+        model.lm_head.weight = torch.nn.Parameter(stored(ops, model.lm_head.weight, "int8").float(), False)
+    expected = model(tokens).logits
+    assert relative_error(unrounded, expected) > 3 * tolerance  # What is left is the cache's and activations' rounding.
+    for length in (30, 150):  # As a window, and as a prompt.
+        assert relative_error(decoder.logits(tokens[:, :length]), expected[:, :length]) < tolerance
 
 
 @pytest.mark.parametrize("backend", ["torch", "cpu"])

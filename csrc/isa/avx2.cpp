@@ -1,6 +1,6 @@
 #include "target.h"
 
-COV_BEGIN_TARGET("avx2,fma,f16c")
+COV_BEGIN_TARGET("avx2,fma,f16c,prfchw")
 
 namespace cov::avx2 {
 

@@ -28,9 +28,7 @@ constexpr int kSums = 24;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 inline Vec load(const Half* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&p->bits))); }
-inline void narrow(Half* p, float value) {
-  p->bits = vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(value))), 0);
-}
+inline void store(Half* p, Vec value) { vst1_u16(&p->bits, vreinterpret_u16_f16(vcvt_f16_f32(value))); }
 #else
 constexpr int kSums = 12;
 
@@ -43,14 +41,16 @@ inline Vec load(const Half* p) {
   return (Vec)(finite | ((Words)(magnitude >= 0x7c00) & 0x7f800000) | (bits & 0x8000) << 16);
 }
 
-inline void narrow(Half* p, float value) {
-  const float magnitude = std::fabs(value);
-  int bits = std::isnan(value) ? 0x7e00 : 0x7c00;
-  if (magnitude < 65520.0f) {
-    const int exponent = std::ilogb(std::max(magnitude, 0x1p-14f));
-    bits = ((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(magnitude, 10 - exponent)));
+inline void store(Half* p, Vec value) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const float magnitude = std::fabs(value[lane]);
+    int bits = std::isnan(magnitude) ? 0x7e00 : 0x7c00;
+    if (magnitude < 65520.0f) {
+      const int exponent = std::ilogb(std::max(magnitude, 0x1p-14f));
+      bits = ((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(magnitude, 10 - exponent)));
+    }
+    p[lane].bits = std::uint16_t(bits | (std::signbit(value[lane]) ? 0x8000 : 0));
   }
-  p->bits = std::uint16_t(bits | (std::signbit(value) ? 0x8000 : 0));
 }
 #endif
 

@@ -14,5 +14,7 @@ inline Vec load(const Byte* p) {
   const __m128i bits = _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p)));
   return _mm256_cvtph_ps(_mm_slli_epi16(bits, 7) & _mm_set1_epi16(kByteMask));
 }
-inline void narrow(Half* p, float value) { p->bits = _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+inline void store(Half* p, Vec value) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
 inline float widen(Half value) { return _cvtsh_ss(value.bits); }

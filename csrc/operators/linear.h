@@ -20,6 +20,8 @@ Step for_each_group(const Linear& a, Multiply multiply) {
     for (Index r = 0; r < rows; ++r) {
       if (w.gated) swiglu(sums + r * kGroup);
       float* out = a.out + (top + r) * w.outputs + group * width;
+      // Another core may hold these lines, and stores would wait for them one by one.
+      for (Index i = 0; r + 12 < rows && i < count; i += kLine) __builtin_prefetch(out + 12 * w.outputs + i, 1);
       for_each_vector(count, [&](Index i, auto lanes) { store(out + i, load(sums + r * kGroup + i), lanes); });
     }
   };

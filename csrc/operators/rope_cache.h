@@ -18,10 +18,18 @@ void rotate_and_store(const RopeCache& a, Index row, Index head) {
   float* key = heads + (a.query_heads + head) * size;
   const float* value = key + cache.heads * size;
   rotate(key);
-  for (Index d = 0; d < size; ++d) {
-    narrow(static_cast<T*>(cache.keys) + page + d * kPage + slot, key[d]);
-    narrow(static_cast<T*>(cache.values) + page + slot * size + d, value[d]);
+  T *keys = static_cast<T*>(cache.keys) + page + slot, *values = static_cast<T*>(cache.values) + page + slot * size;
+  // Each element of a key has a cache line of its own. Stores would wait for them one by one.
+  if (row % a.window.width == 0 || slot * sizeof(T) % kLineBytes == 0) {
+    for (Index d = 0; d < size; ++d) __builtin_prefetch(keys + d * kPage, 1);
   }
+  for_each_vector(size, [&](Index d, auto lanes) {
+    T narrow[kLanes];
+    store(narrow, load(value + d, lanes));
+    std::copy_n(narrow, Index(lanes), values + d);
+    store(narrow, load(key + d, lanes));
+    for (Index lane = 0; lane < lanes; ++lane) keys[(d + lane) * kPage] = narrow[lane];
+  });
 }
 
 inline Step rope_cache(const RopeCache& a) {

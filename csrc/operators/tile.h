@@ -80,7 +80,10 @@ void cover_strip(Index row, Index vec, Index vecs, const Tile& run) {
 // Calls `run(tile's rows, tile's vectors, first row, first vector)` until [rows, vecs] is covered.
 template <int Rows = kTileRows, int Vecs = kTileVecs, class Tile>
 void cover(Index rows, Index vecs, const Tile& run, Index row = 0) {
-  for (; row + Rows <= rows; row += Rows) cover_strip<Rows, Vecs>(row, 0, vecs, run);
+  // The last seven or eight rows go as two even strips, since a thin one does too little with each weight.
+  for (; row + Rows <= rows && (Rows <= 4 || (rows - row != 7 && rows - row != 8)); row += Rows) {
+    cover_strip<Rows, Vecs>(row, 0, vecs, run);
+  }
   if constexpr (Rows > 1) {
     if (row < rows) cover<Rows - 1, Vecs>(rows, vecs, run, row);
   }

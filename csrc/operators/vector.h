@@ -16,7 +16,6 @@ T read(const void* p) {
 
 inline Vec load(const float* p) { return read<Vec>(p); }
 inline void store(float* p, Vec value) { std::memcpy(p, &value, sizeof value); }
-inline void narrow(float* p, float value) { *p = value; }
 inline float widen(float value) { return value; }
 
 inline float widen(Brain value) {
@@ -25,15 +24,6 @@ inline float widen(Brain value) {
 }
 
 inline float widen(Byte value) { return widen(Half{std::uint16_t(value.bits * 128 & kByteMask)}); }
-
-// To the nearest, with ties to even, and at most 448 in size.
-inline void narrow(Byte* p, float value) {
-  const float size = std::min(std::fabs(value), 448.0f), steps = size * 512 + kRounder;
-  const std::uint32_t bits = read<std::uint32_t>(&size);
-  const std::uint32_t normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
-  const std::uint32_t code = size < 0x1p-6f ? read<std::uint32_t>(&steps) : std::min(normal, 0x7fu);
-  p->bits = std::int8_t(code | (std::signbit(value) ? 0x80 : 0));
-}
 
 inline float sum(Vec value) {
   float total = 0;
@@ -48,6 +38,15 @@ inline Vec root(Vec x) {
 
 // Ordered as the absolute values are, with NaN above all.
 inline Ints magnitude(Vec x) { return (Ints)x & 0x7fffffff; }
+
+// To the nearest, with ties to even, and at most 448 in size.
+inline void store(Byte* p, Vec value) {
+  const Ints top = (Ints)splat(448.0f), size = magnitude(value) < top ? magnitude(value) : top;
+  const Ints normal = ((size + 0x7ffff + (size >> 20 & 1)) >> 20) - (120 << 3);
+  const Ints small = (Ints)((Vec)size * 512 + kRounder);
+  const Ints codes = ((Vec)size < 0x1p-6f ? small : normal) | ((Ints)value >> 24 & 0x80);
+  for (int lane = 0; lane < kLanes; ++lane) p[lane].bits = std::int8_t(codes[lane]);
+}
 
 // Within two units in the last place. Exactly 0 below -80, which keeps slow subnormals out of later sums.
 inline Vec exp(Vec x) {
@@ -125,7 +124,7 @@ auto with_bits(Format format, Body body) {
 // Runs `body(row, scratch)` for each row, in tasks large enough to be worth handing to another thread.
 template <class Body>
 Step for_each_row(Index rows, Index row_size, Index scratch_size, Body body) {
-  const Index batch = std::max<Index>(1, 16384 / std::max<Index>(1, row_size));
+  const Index batch = std::max<Index>(1, 4096 / std::max<Index>(1, row_size));
   return {ceil_div(rows, batch), scratch_size, [=](Index task, float* scratch) {
             for (Index row = task * batch; row < std::min(rows, (task + 1) * batch); ++row) body(row, scratch);
           }};

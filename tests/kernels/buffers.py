@@ -10,3 +10,14 @@ def poisoned(ops, *shape, dtype=torch.float32):
 
 def ints(ops, values):
     return torch.as_tensor(values).to(ops.device, torch.int32, copy=True)
+
+
+def product(ops, x, weight, prefill=False):
+    out = poisoned(ops, len(x), weight.outputs)
+    ops.linear(x, weight, out, prefill)
+    return out
+
+
+def stored(ops, matrix, format, gains=None):
+    """The C++ kernels' weights as rounded, read back through one-hot rows."""
+    return product(ops, torch.eye(matrix.shape[1]), ops.pack([matrix], format=format, gains=gains)).T.double()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ..conftest import instruction_sets, operators
 from ..helpers import relative_error
-from .buffers import poisoned
+from .buffers import product, stored
 
 pytest.importorskip("cov_kernels.cpu", exc_type=ImportError)
 
@@ -23,17 +23,6 @@ def native(request):
 @pytest.fixture(params=LARGEST_INPUT)
 def format(request):
     return request.param
-
-
-def product(ops, x, weight):
-    out = poisoned(ops, len(x), weight.outputs)
-    ops.linear(x, weight, out)
-    return out
-
-
-def stored(ops, matrix, format, gains=None):
-    """The weights as rounded, read back through one-hot rows."""
-    return product(ops, torch.eye(matrix.shape[1]), ops.pack([matrix], format=format, gains=gains)).T.double()
 
 
 def whole_inputs(rows, inputs, format):

@@ -1,5 +1,7 @@
 """The C++ kernels' arithmetic for a prompt's rows, on every instruction set."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,10 +9,11 @@ from hypothesis import strategies as st
 
 from ..conftest import instruction_sets, operators
 from ..helpers import relative_error
-from .buffers import poisoned
-from .test_native_integers import stored
+from .buffers import product, stored
 
 pytest.importorskip("cov_kernels.cpu", exc_type=ImportError)
+
+prefill = partial(product, prefill=True)
 
 # Of an output's error, as a share of its row's and its weights' lengths over the root of the inputs.
 ERRORS = {"fp16": 1.6e-4, "bf16": 1.6e-4, "int8": 1.6e-4, "int4": 1.2e-2}
@@ -34,12 +37,6 @@ def packed(ops, matrix, precision, bias=None, gated=False):
     return ops.pack([matrix], bias, gated), matrix.double()
 
 
-def product(ops, x, weight):
-    out = poisoned(ops, len(x), weight.outputs)
-    ops.linear(x, weight, out, prefill=True)
-    return out
-
-
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(
     st.sampled_from(instruction_sets()),
@@ -55,7 +52,7 @@ def test_every_output_is_within_its_rounding_of_float64(instruction_set, precisi
         ops, torch.randn(outputs, inputs) * torch.logspace(-2, 2, outputs)[:, None], precision, bias
     )
     sizes = x.norm(dim=1)[:, None] * matrix.norm(dim=1) / inputs**0.5
-    error = product(ops, x, weight) - x.double() @ matrix.T - (bias if biased else 0)
+    error = prefill(ops, x, weight) - x.double() @ matrix.T - (bias if biased else 0)
     assert (error.abs() < 5 * ERRORS[precision] * sizes + 1e-9).all()
 
 
@@ -65,7 +62,7 @@ def test_16_bit_codes_lose_less_than_float16_activations_would(native, precision
     x, (weight, matrix) = torch.randn(40, 1024), packed(native, torch.randn(128, 1024), precision)
     x[:, 5] *= outlier
     expected = x.double() @ matrix.T
-    assert (product(native, x, weight) - expected).norm() < (x.half().double() @ matrix.T - expected).norm()
+    assert (prefill(native, x, weight) - expected).norm() < (x.half().double() @ matrix.T - expected).norm()
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -74,7 +71,7 @@ def test_a_massive_activation_costs_its_row_no_precision(native, precision):
     x[spiked, 5], matrix[:, 5] = 1e4, 1e-4
     weight, matrix = packed(native, matrix, precision, torch.ones(70))
     expected = x.double() @ matrix.T + 1
-    found = product(native, x, weight)
+    found = prefill(native, x, weight)
     assert relative_error(found[spiked], expected[spiked]) < 3e-6
     assert relative_error(found, expected) < 2e-4
 
@@ -84,7 +81,7 @@ def test_a_gated_weight_gives_swiglu(native, precision):
     weight, matrix = packed(native, torch.randn(90, 300) / 300**0.5, precision, bias, gated=True)
     gate, up = (x.double() @ matrix.T + bias).chunk(2, 1)
     expected = torch.nn.functional.silu(gate) * up
-    assert (product(native, x, weight) - expected).norm() < 1.5 * ERRORS[precision] * expected.norm()
+    assert (prefill(native, x, weight) - expected).norm() < 1.5 * ERRORS[precision] * expected.norm()
 
 
 def test_parallel_rows_and_weights_do_not_overflow(native, precision):
@@ -92,14 +89,14 @@ def test_parallel_rows_and_weights_do_not_overflow(native, precision):
     x = torch.cat([x, -x])
     weight, matrix = packed(native, x, precision)
     expected = x.double() @ matrix.T
-    assert (product(native, x, weight) - expected).abs().max() < 2 * ERRORS[precision] * 512
+    assert (prefill(native, x, weight) - expected).abs().max() < 2 * ERRORS[precision] * 512
 
 
 def test_a_row_has_the_same_bits_among_any_number_of_rows(native, precision):
     x, (weight, _) = torch.randn(300, 700), packed(native, torch.randn(90, 700), precision, torch.randn(90))
-    whole = product(native, x, weight)
+    whole = prefill(native, x, weight)
     for rows in [*range(1, 14), 64, 289]:
-        assert torch.equal(product(native, x[-rows:], weight), whole[-rows:])
+        assert torch.equal(prefill(native, x[-rows:], weight), whole[-rows:])
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
@@ -107,12 +104,11 @@ def test_zeros_stay_zero_and_what_is_not_finite_stays_so(native, precision, bad)
     x, matrix = torch.randn(3, 100), torch.randn(3, 100)
     x[0] = matrix[0] = 0
     x[1, 70] = matrix[1, 5] = bad
-    found = product(native, x, packed(native, matrix, precision)[0])
+    found = prefill(native, x, packed(native, matrix, precision)[0])
     assert found.isfinite().tolist() == [[True, False, True], [False] * 3, [True, False, True]]
     assert found[0, 0] == found[0, 2] == found[2, 0] == 0
 
 
 def test_float32_weights_keep_float32_arithmetic(native):
-    x, weight, plain = torch.randn(70, 200), native.pack([torch.randn(90, 200)]), torch.empty(70, 90)
-    native.linear(x, weight, plain)
-    assert torch.equal(product(native, x, weight), plain)
+    x, weight = torch.randn(70, 200), native.pack([torch.randn(90, 200)])
+    assert torch.equal(prefill(native, x, weight), product(native, x, weight))

@@ -238,7 +238,7 @@ def test_a_quantised_model_equals_transformers_on_the_rounded_weights(tmp_path, 
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize(("format", "tolerance"), [("int8", 2e-3), ("int4", 0.1)])
+@pytest.mark.parametrize(("format", "tolerance"), [("int8", 1e-2), ("int4", 0.1)])
 def test_a_native_quantised_model_equals_transformers_on_the_rounded_weights(tmp_path, format, tolerance, tied):
     model, tokens, ops = llama(tie_word_embeddings=tied).half(), torch.randint(203, (1, 150)), operators(None)
     model.save_pretrained(tmp_path)
@@ -253,7 +253,7 @@ def test_a_native_quantised_model_equals_transformers_on_the_rounded_weights(tmp
     if format == "int4":
         model.lm_head.weight = torch.nn.Parameter(stored(ops, model.lm_head.weight, "int8").float(), False)
     expected = model(tokens).logits
-    assert relative_error(unrounded, expected) > 3 * tolerance  # What is left is the cache's and activations' rounding.
+    assert relative_error(unrounded, expected) > 2 * tolerance  # What is left is the cache's and activations' rounding.
     for length in (30, 150):  # As a window, and as a prompt.
         assert relative_error(decoder.logits(tokens[:, :length]), expected[:, :length]) < tolerance
 

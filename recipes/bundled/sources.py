@@ -7,7 +7,8 @@ from cov_engine.tasks import TASKS
 from cov_engine.tasks.datasets import Dataset
 
 PARTS, PART_PAIRS = 5, 5000  # The large sets are in parts, so that they can be prepared side by side.
-INTERMEDIATES = dict.fromkeys(TASKS, 2) | {"segmentation": 0, "edge": 0}  # They scored best without.
+BASE_INTERMEDIATES = dict.fromkeys(TASKS, 2) | {"segmentation": 0, "edge": 0}  # What the base model sees most of.
+INTERMEDIATES = BASE_INTERMEDIATES | {"low_light": 1}  # The adapters'. The card says how they were chosen.
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from cov_engine.tuned import TASK_FILE
 from .parallel import commands
 from .pictures import as_image
 from .scenes import render
-from .sources import INTERMEDIATES, Data, test_data, training_data
+from .sources import BASE_INTERMEDIATES, INTERMEDIATES, Data, test_data, training_data
 from .train_base import train_base
 
 DDIM_STEPS = 10
@@ -29,7 +29,8 @@ def _folder(each: Data, intermediates: int, work: Path) -> Path:
 
 def _lengths(each: Data) -> set[int]:
     """The base model learns every task with two intermediates, though not from the teacher's many labels."""
-    return {INTERMEDIATES[each.task]} | (set() if each.label.startswith("taught") else {2})
+    own = {BASE_INTERMEDIATES[each.task], INTERMEDIATES[each.task]}
+    return own if each.label.startswith("taught") else own | {2}
 
 
 def prepare_shards(data: Path, out: Path, work: Path) -> None:
@@ -40,7 +41,7 @@ def prepare_shards(data: Path, out: Path, work: Path) -> None:
             *("prepare", *each.arguments(), "--model", out, "--out", _folder(each, count, work)),
             *("--intermediates", count, "--steps", DDIM_STEPS, "--crops", each.crops),
         ]
-        for count in (2, 0)
+        for count in (2, 1, 0)
         for each in training_data(data, work / "data")
         if count in _lengths(each)
     )
@@ -55,7 +56,7 @@ def train_base_on_shards(data: Path, out: Path, work: Path) -> None:
     tokenizer, chains = Tokenizer.from_pretrained(out / "diffusion" / "vqvae", device=pick_device(None)), {}
     for task in TASKS:
         _, codes = read_shards(_shards(task, 2, data, work), tokenizer)
-        _, ends = read_shards(_shards(task, INTERMEDIATES[task], data, work), tokenizer)
+        _, ends = read_shards(_shards(task, BASE_INTERMEDIATES[task], data, work), tokenizer)
         # A chain with one intermediate has the mean of the two, which saves running diffusion again.
         middles = (tokenizer.codebook[part].mean(1).mT[..., None] for part in codes[:, 1:3].split(1024))
         middle = torch.cat([tokenizer.quantise(latents) for latents in middles]).flatten(1).cpu()

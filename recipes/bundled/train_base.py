@@ -13,7 +13,7 @@ from cov_engine.training.objective import NextCode
 from cov_engine.training.sentences import draw_sentences, labels_of
 
 from .muon import fit_with_muon
-from .sources import INTERMEDIATES
+from .sources import BASE_INTERMEDIATES
 
 PLAN = Plan(steps=2350, learning_rate=3e-3, warmup=0.02, save_every=500)
 FRAMES = 192  # In a batch.
@@ -115,7 +115,7 @@ class Sentences:
         """Inputs, labels, and for each row how much of each hint it gets."""
         examples, count = list(LAYOUTS)[rng.choice(len(LAYOUTS), p=_chances(LAYOUTS.values()))]
         shares = (
-            share if examples or count == INTERMEDIATES[task] else share * OTHER_LENGTHS
+            share if examples or count == BASE_INTERMEDIATES[task] else share * OTHER_LENGTHS
             for task, share in TASK_SHARES.items()
         )
         rows = rng.multinomial(FRAMES // ((examples + 1) * (count + 2)), _chances(shares))

@@ -26,8 +26,8 @@ DARK = darken(CAT)
 def test_the_bundled_model_brightens_a_photo_on_the_native_kernels(pipe):
     result = pipe(DARK, task="low_light")
     assert (pipe.backend, sorted(pipe.tasks)) == ("cpu", sorted(TASKS))
-    assert (result.image.size, result.tokens.shape) == (DARK.size, (3, 256))
-    assert [frame.size for frame in result.frames] == [(128, 128)] * 3
+    assert (result.image.size, result.tokens.shape) == (DARK.size, (2, 256))
+    assert [frame.size for frame in result.frames] == [(128, 128)] * 2
     brightness = [pixels(frame).mean() for frame in result.chain.frames]
     assert brightness == sorted(brightness)
     assert psnr(result.image, CAT) > 20
@@ -49,7 +49,7 @@ def test_low_light_on_held_out_real_scenes(pipe, data):
 
     dark, bright = zip(*split_lol(data)["test"].values(), strict=True)
     results = pipe.batch(dark, task="low_light")
-    assert np.mean([psnr(result.image, truth) for result, truth in zip(results, bright, strict=True)]) >= 18
+    assert np.mean([psnr(result.image, truth) for result, truth in zip(results, bright, strict=True)]) >= 18.9
 
 
 @pytest.mark.parametrize("count", [0, 1, 2])
@@ -82,7 +82,7 @@ def test_batch_window_threads_and_other_tasks_change_no_answer(pipe):
         assert one.image == together.image
     wide = pipe(DARK, "low_light", window=32, **options)
     assert np.array_equal(wide.tokens, alone[0].tokens)
-    assert wide.passes < alone[0].passes == 768
+    assert wide.passes < alone[0].passes == 512
     assert not np.array_equal(pipe(DARK, "low_light", **options | {"seed": 4}).tokens, wide.tokens)
     assert pipe.batch([], "low_light") == []
 
@@ -92,7 +92,7 @@ def test_batch_window_threads_and_other_tasks_change_no_answer(pipe):
     [
         ({}, "give examples"),
         ({"task": "sharpen"}, "'sharpen' is not one of: .*low_light"),
-        ({"task": "low_light", "num_intermediates": 1}, "tuned to draw 2 intermediates, not 1"),
+        ({"task": "pose", "num_intermediates": 1}, "tuned to draw 2 intermediates, not 1"),
         (
             {"examples": [(CAT, CUP)] * 2},
             "3072 positions.*1 example with up to 2 intermediates; 2 examples with up to 0",

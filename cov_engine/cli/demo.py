@@ -33,7 +33,7 @@ def run(args: Namespace) -> int:
     save_image(result.image, answer_path)
     seconds = sum(result.timings.values())
     print(f"Brightened {args.photo or 'a darkened cat'} in {seconds:.2f} s on the {pipe.backend} backend")
-    print(f"  {chain_path}: the query, {len(result.frames) - 1} intermediates and the answer")
+    print(f"  {chain_path}: the chain from the query to the answer")
     print(f"  {answer_path}: the answer at the photo's size")
 
     photo = result.image if args.photo else load_image(chelsea())

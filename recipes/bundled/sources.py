@@ -19,6 +19,7 @@ class Data:
     second: Path | None = None
     split: str | None = None
     crops: int = 1
+    base_only: bool = False
 
     @property
     def name(self) -> str:
@@ -55,7 +56,8 @@ def drawn_data(data: Path, made: Path) -> list[Data]:
 
 def training_data(data: Path, made: Path) -> list[Data]:
     return [
-        *(Data("low_light", f"levelled{part}", made / f"levelled{part}") for part in range(PARTS)),
+        # The adapter does best where over half of its pairs have the photographer's own exposure.
+        *(Data("low_light", f"levelled{part}", made / f"levelled{part}", base_only=part > 0) for part in range(PARTS)),
         *(Data("edge", f"taught{part}", made / f"taught{part}") for part in range(PARTS)),
         Data("low_light", "lol", made / "lol" / "train", crops=48),
         Data("colorization", "photos", made / "colour"),

@@ -20,7 +20,8 @@ from .sources import BASE_INTERMEDIATES, INTERMEDIATES, Data, test_data, trainin
 from .train_base import train_base
 
 DDIM_STEPS = 10
-ADAPTER_STEPS, ADAPTER_BATCH, RANK = 250, 16, 16
+ADAPTER_STEPS, RANK = 250, 16
+BATCHES = dict.fromkeys(TASKS, 16) | {"low_light": 8}
 
 
 def _folder(each: Data, intermediates: int, work: Path) -> Path:
@@ -29,7 +30,7 @@ def _folder(each: Data, intermediates: int, work: Path) -> Path:
 
 def _lengths(each: Data) -> set[int]:
     """The base model learns every task with two intermediates, though not from the teacher's many labels."""
-    own = {BASE_INTERMEDIATES[each.task], INTERMEDIATES[each.task]}
+    own = {BASE_INTERMEDIATES[each.task]} | (set() if each.base_only else {INTERMEDIATES[each.task]})
     return own if each.label.startswith("taught") else own | {2}
 
 
@@ -68,7 +69,7 @@ def train_adapters(data: Path, out: Path, work: Path) -> None:
     commands(
         [
             *("train", *_shards(task, INTERMEDIATES[task], data, work), "--model", out, "--preset", "small"),
-            *("--steps", ADAPTER_STEPS, "--batch-size", ADAPTER_BATCH, "--micro-batch", ADAPTER_BATCH),
+            *("--steps", ADAPTER_STEPS, "--batch-size", BATCHES[task], "--micro-batch", BATCHES[task]),
             *("--rank", RANK, "--out", work / "adapters" / task),
         ]
         for task in TASKS

@@ -10,7 +10,7 @@
 constexpr int kSpan = 128;  // Inputs that share a scale.
 
 template <int Bits>
-constexpr int kSpanWords = kSpan* Bits / 32;
+constexpr int kSpanWords = Bits / 8 * kSpan / 4;
 
 template <int Bits>
 struct Panel {

@@ -23,13 +23,17 @@ void rotate_and_store(const RopeCache& a, Index row, Index head) {
   if (row % a.window.width == 0 || slot * sizeof(T) % kLineBytes == 0) {
     for (Index d = 0; d < size; ++d) __builtin_prefetch(keys + d * kPage, 1);
   }
+  Vec spoilt{};
   for_each_vector(size, [&](Index d, auto lanes) {
+    spoilt += 0 * (load(key + d, lanes) + load(value + d, lanes));
     T narrow[kLanes];
     store(narrow, load(value + d, lanes));
     std::copy_n(narrow, Index(lanes), values + d);
     store(narrow, load(key + d, lanes));
     for (Index lane = 0; lane < lanes; ++lane) keys[(d + lane) * kPage] = narrow[lane];
   });
+  // An 8-bit cache holds only numbers, so a key or value that is none spoils the row's query instead.
+  if (std::is_same_v<T, Byte>) heads[head * sharing * size] += sum(spoilt);
 }
 
 inline Step rope_cache(const RopeCache& a) {

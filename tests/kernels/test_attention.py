@@ -91,6 +91,17 @@ def test_the_native_8_bit_cache_rounds_and_reads_as_torch_does(instruction_set, 
     assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize("column", [23, 41], ids=["key", "value"])
+def test_the_native_8_bit_cache_does_not_hide_a_nan(instruction_set, column):
+    ops, qkv = operators(instruction_set), torch.randn(1, 48)
+    cache, out = Cache(*ops.new_pages(1, 1, 16, torch.float8_e4m3fn), ints(ops, [[0]])), torch.zeros(1, 16)
+    qkv[0, column] = torch.nan
+    ops.rope_cache(qkv, ints(ops, [0]), torch.ones(1, 16), cache)
+    ops.attention(qkv, ints(ops, [0]), cache, out)
+    assert out.isnan().all()
+
+
 @pytest.mark.parametrize(("starts", "width", "heads"), [([128, 300, 191], 1, 2), ([2100, 130], 11, 6)])
 @pytest.mark.parametrize("small", [False, True], ids=["as stored", "8-bit cache"])
 def test_attention_over_shared_pages_equals_float64(ops, dtype, starts, width, heads, small):

@@ -41,7 +41,12 @@ class _Writer(Operators):
         self.new: dict[str, list[str]] = {"keys": [], "values": []}
 
     def pack(
-        self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False, format: str | None = None
+        self,
+        matrices: Sequence[Tensor],
+        bias: Tensor | None = None,
+        gated: bool = False,
+        format: str | None = None,
+        gains: Tensor | None = None,
     ) -> Weight:
         matrix = torch.cat(list(matrices))
         if format:

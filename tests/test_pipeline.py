@@ -125,10 +125,10 @@ def test_bad_models_are_refused(tmp_path):
 
 
 def test_a_plain_peft_folder_is_the_default_task(pipe, tmp_path):
-    shutil.copytree(BUNDLED / "tasks" / "low_light", tmp_path / "mine", ignore=shutil.ignore_patterns("task.json"))
+    shutil.copytree(BUNDLED / "tasks" / "colorization", tmp_path / "mine", ignore=shutil.ignore_patterns("task.json"))
     mine = Pipeline.from_pretrained(BUNDLED / "lvm", BUNDLED / "diffusion" / "vqvae", tmp_path / "mine", device="cpu")
     assert mine.tasks == ("mine",)
-    assert np.array_equal(mine(DARK).tokens, pipe(DARK, "low_light").tokens)
+    assert np.array_equal(mine(DARK).tokens, pipe(DARK, "colorization").tokens)
 
 
 def test_loading_and_calling_leave_torchs_random_state_alone():

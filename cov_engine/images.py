@@ -10,18 +10,18 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
-from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 from .checks import first_line
 from .files import PathLike, replacing
+from .large_jpeg import open_jpeg
 
 ImageLike = Any  # A path, a file's bytes, a PIL image, or a NumPy or torch array.
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 MOST_PIXELS = 16384 * 16384
 # `Image.open` stops at 179 megapixels, below a phone's 200, and its limit is the whole process's to set.
-LARGE_FORMATS = {b"\xff\xd8\xff": JpegImageFile, b"\x89PN": PngImageFile}
+LARGE_FORMATS: dict[bytes, Callable[[BinaryIO], Image.Image]] = {b"\xff\xd8\xff": open_jpeg, b"\x89PN": PngImageFile}
 
 
 def load_image(image: ImageLike) -> Image.Image:

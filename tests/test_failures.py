@@ -181,6 +181,27 @@ def test_a_200_megapixel_phone_photo_is_read():
     assert (image.size, image.getpixel((16000, 12000)), limit < 10**8) == ((16320, 12240), (77, 77, 77), True)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_large_jpeg_has_pillows_pixels_and_its_rotation(progressive, monkeypatch):
+    exif, picture = Image.Exif(), Image.radial_gradient("L").crop((0, 0, 200, 150)).resize((10000, 9000), 0)
+    exif[0x0112] = 6
+    picture.save(file := io.BytesIO(), "JPEG", exif=exif, progressive=progressive, comment="a note")
+    found = load_image(file.getvalue()).getchannel(0)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+    assert np.array_equal(found, np.rot90(Image.open(file), -1))
+
+
+def test_a_jpeg_past_the_limit_or_cut_short_in_its_header_is_refused():
+    Image.new("L", (8, 8)).save(file := io.BytesIO(), "JPEG")
+    huge = file.getvalue().replace(b"\x08\0\x08\0\x08\x01", b"\x08" + struct.pack(">HH", 50000, 60000) + b"\x01")
+    with pytest.raises(ValueError, match=r"over the limit of 268 megapixels \(60000x50000\)"):
+        load_image(huge)
+    for length in range(3, huge.index(b"\xff\xda")):
+        with pytest.raises(ValueError, match="cannot read"):
+            load_image(huge[:length])
+
+
 def test_a_thin_strip_is_cropped_before_it_is_enlarged():
     strip = Image.new("RGB", (3, 300001), "red")
     strip.paste("blue", (0, 149999, 3, 150002))

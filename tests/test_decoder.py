@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cov_engine import Decoder
 from cov_engine.devices import DTYPES, Precision
+from cov_engine.lvm.balance import balance
 from cov_engine.lvm.checkpoint import Checkpoint
 from cov_engine.lvm.config import SHAPES
 from cov_engine.lvm.sampling import Sampling
@@ -256,6 +257,37 @@ def test_a_native_quantised_model_equals_transformers_on_the_rounded_weights(tmp
     assert relative_error(unrounded, expected) > 2 * tolerance  # What is left is the cache's and activations' rounding.
     for length in (30, 150):  # As a window, and as a prompt.
         assert relative_error(decoder.logits(tokens[:, :length]), expected[:, :length]) < tolerance
+
+
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+def test_int8_keeps_a_neuron_that_fires_far_harder_than_the_rest(tmp_path, backend):
+    model, tokens = llama(mlp_bias=True).half(), torch.randint(203, (1, 30))
+    for mlp in (layer.mlp for layer in model.model.layers):
+        for rows in (mlp.gate_proj.weight, mlp.up_proj.weight, mlp.up_proj.bias):
+            rows[5] *= 16
+        mlp.down_proj.weight[:, 5] /= 256
+    model.save_pretrained(tmp_path)
+    found = Decoder.from_pretrained(tmp_path, device="cpu", backend=backend, precision="int8").logits(tokens)
+    expected = model.float()(tokens).logits
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj.weight"):
+            codes, scales = quantise(weight, "int8", 32)
+            weight.data = (codes * scales[..., None]).flatten(1)[:, : weight.shape[1]]
+    assert relative_error(found, expected) < relative_error(model(tokens).logits, expected) / 3
+
+
+def test_balancing_leaves_an_mlps_output_as_it_was():
+    gate, up, down, bias, x = (torch.randn(shape).double() for shape in ((9, 6), (9, 6), (6, 9), (18,), (4, 6)))
+    up[2] *= 10
+    gate[3] *= 1e4
+    gate[4] = 0
+
+    def output(up, bias, down):
+        return (torch.nn.functional.silu(x @ gate.T + bias[:9]) * (x @ up.T + bias[9:])) @ down.T
+
+    changed = balance(gate, up, bias, down)
+    assert torch.equal(changed[2][:, 3], 16 * down[:, 3])
+    assert torch.equal(output(*changed), output(up, bias, down))
 
 
 @pytest.mark.parametrize("backend", ["torch", "cpu"])

@@ -12,6 +12,7 @@ from cov_kernels.operators import Replay
 from torch import Tensor
 
 from ..devices import Precision
+from .balance import balance
 from .checkpoint import Weights
 from .config import EMBEDDING, HEAD, Config
 from .lora import Adapter
@@ -113,31 +114,29 @@ class Llama(Model):
             bias = torch.cat(read(*biases, dtype=torch.float32)) if biases else None
             return read(*(f"{module}.weight" for module in modules)), bias
 
-        def pack(
-            *modules: str, gated: bool = False, format: str | None = self.format, gains: Tensor | None = None
-        ) -> Weight:
-            return self.ops.pack(*matrices(*modules), gated, format, gains)
+        def pack(module: str, format: str | None) -> Weight:
+            return self.ops.pack(*matrices(module), format=format)
+
+        def pack_mlp(mlp: str, gains: Tensor) -> tuple[Weight, Weight]:
+            (gate, up), bias = matrices(f"{mlp}.gate_proj", f"{mlp}.up_proj")
+            (down,), down_bias = matrices(f"{mlp}.down_proj")
+            if self.format == "int8":  # fp8 has the range already, and int4 has no codes to spare.
+                up, bias, down = balance(gate, up, bias, down)
+            return ops.pack([gate, up], bias, True, self.format, gains), ops.pack([down], down_bias, format=self.format)
 
         self.layers: list[Layer] = []
-        self.embedding = pack(EMBEDDING, format=None)
+        self.embedding = pack(EMBEDDING, None)
         untied = adapter and (adapter.changes(f"{EMBEDDING}.weight") or adapter.changes(f"{HEAD}.weight"))
         # The head's errors go straight into the logits, so it is always finer than the layers.
         format = "int8" if self.format == "int4" and ops.quantises_head else None
-        self.head = self.embedding if self.config.tied and not untied and not format else pack(HEAD, format=format)
+        self.head = self.embedding if self.config.tied and not untied and not format else pack(HEAD, format)
         self.norm = norm("model.norm")
         for layer in (f"model.layers.{index}" for index in range(self.config.layers)):
             heads = (f"{layer}.self_attn.{part}_proj" for part in "qkv")
             first, second = norm(f"{layer}.input_layernorm"), norm(f"{layer}.post_attention_layernorm")
-            self.layers.append(
-                Layer(
-                    attention_norm=first,
-                    qkv=self.ops.pack_heads(*matrices(*heads), self.config.head_size, self.format, first),
-                    attention_out=pack(f"{layer}.self_attn.o_proj"),
-                    mlp_norm=second,
-                    gate_up=pack(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj", gated=True, gains=second),
-                    down=pack(f"{layer}.mlp.down_proj"),
-                )
-            )
+            qkv = self.ops.pack_heads(*matrices(*heads), self.config.head_size, self.format, first)
+            out = pack(f"{layer}.self_attn.o_proj", self.format)
+            self.layers.append(Layer(first, qkv, out, second, *pack_mlp(f"{layer}.mlp", second)))
 
     def streamed_bytes(self) -> int:
         matrices = [each for layer in self.layers for each in vars(layer).values() if isinstance(each, Weight)]

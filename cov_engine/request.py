@@ -66,7 +66,7 @@ class Request:
         if set(lengths) - {count}:
             raise ValueError(f"the example chains have {lengths} intermediates, and all must have {count}")
         if set(tuned) - {count}:
-            raise ValueError(f"the task {task.name!r} was tuned to draw {tuned[0]} intermediates, not {count}")
+            raise ValueError(f"the task {task.name!r} was tuned with num_intermediates={tuned[0]}, not {count}")
 
         batch_size, progress = options.get("batch_size"), options.get("progress")
         chosen: dict = {name: value for name, value in options.items() if name in SAMPLING and value is not None}

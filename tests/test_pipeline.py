@@ -92,7 +92,7 @@ def test_batch_window_threads_and_other_tasks_change_no_answer(pipe):
     [
         ({}, "give examples"),
         ({"task": "sharpen"}, "'sharpen' is not one of: .*low_light"),
-        ({"task": "pose", "num_intermediates": 1}, "tuned to draw 2 intermediates, not 1"),
+        ({"task": "pose", "num_intermediates": 2}, "tuned with num_intermediates=1, not 2"),
         (
             {"examples": [(CAT, CUP)] * 2},
             "3072 positions.*1 example with up to 2 intermediates; 2 examples with up to 0",
@@ -125,10 +125,11 @@ def test_bad_models_are_refused(tmp_path):
 
 
 def test_a_plain_peft_folder_is_the_default_task(pipe, tmp_path):
-    shutil.copytree(BUNDLED / "tasks" / "colorization", tmp_path / "mine", ignore=shutil.ignore_patterns("task.json"))
+    shutil.copytree(BUNDLED / "tasks" / "low_light", tmp_path / "mine", ignore=shutil.ignore_patterns("task.json"))
     mine = Pipeline.from_pretrained(BUNDLED / "lvm", BUNDLED / "diffusion" / "vqvae", tmp_path / "mine", device="cpu")
     assert mine.tasks == ("mine",)
-    assert np.array_equal(mine(DARK).tokens, pipe(DARK, "colorization").tokens)
+    assert np.array_equal(mine(DARK, num_intermediates=1).tokens, pipe(DARK, "low_light").tokens)
+    assert len(mine(DARK).frames) == 3
 
 
 def test_loading_and_calling_leave_torchs_random_state_alone():

@@ -13,10 +13,11 @@ from cov_engine.training.prepare import prepare
 from cov_engine.tuned import TASK_FILE
 
 from .parallel import commands
-from .sources import scenes
+from .sources import Data, scenes
 from .stages import DDIM_STEPS, RANK
 
-METRICS = {"segmentation": "iou", "depth": "abs_rel"}
+METRICS = {"segmentation": "iou", "depth": "abs_rel", "pose": "iou", "normal": "angular_error", "colorization": "psnr"}
+EVERY_METHOD = ("segmentation", "depth")  # The others compare only the lengths, with slerp.
 CHAINS = [(0, "rgb"), *((count, method) for count in (1, 2) for method in ("rgb", "linear", "slerp"))]
 SEEDS = (0, 1, 2)
 PAIRS, STEPS = 200, 100  # One epoch, at two sentences a step.
@@ -24,11 +25,17 @@ OPTIONS = ("--preset", "small", "--steps", STEPS, "--batch-size", 2, "--examples
 
 
 def compare_chains(out: Path, work: Path) -> None:
-    """Every run gets the same pairs and steps, and is scored on the validation scenes."""
-    maker = ChainMaker(Parts.find(out))
+    """Every run gets the same pairs and steps, and is scored on validation data."""
+    maker, made = ChainMaker(Parts.find(out)), work / "data"
+    sets = [
+        *zip(scenes(made, "train"), scenes(made, "validation"), strict=True),
+        (Data("colorization", "photos", made / "colour"), Data("colorization", "coco", made / "coco" / "test")),
+    ]
     runs, training, scoring = {}, [], []
-    for train, held_out in zip(scenes(work / "data", "train"), scenes(work / "data", "validation"), strict=True):
-        for count, method in CHAINS if train.task in METRICS else ():
+    for train, held_out in sets:
+        for count, method in CHAINS:
+            if count and method != "slerp" and train.task not in EVERY_METHOD:
+                continue
             folder, dataset = work / "chains" / f"{train.task}-{count}-{method}", train.find()
             dataset = dataclasses.replace(dataset, items=dataset.items[:PAIRS])
             prepare(maker, train.task, dataset, folder / "shards", ChainSettings(count, method, DDIM_STEPS))
@@ -44,6 +51,8 @@ def compare_chains(out: Path, work: Path) -> None:
     commands(scoring)
 
     def cell(count: int, method: str, task: str) -> str:
+        if (count, method, task, SEEDS[0]) not in runs:
+            return ""
         files = (runs[count, method, task, seed] / "scores.json" for seed in SEEDS)
         scores = [json.loads(path.read_text())["scores"]["model"][METRICS[task]] for path in files]
         return f"{np.mean(scores):.3f} ± {np.std(scores, ddof=1):.3f}"

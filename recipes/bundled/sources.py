@@ -8,7 +8,8 @@ from cov_engine.tasks.datasets import Dataset
 
 PARTS, PART_PAIRS = 5, 5000  # The large sets are in parts, so that they can be prepared side by side.
 BASE_INTERMEDIATES = dict.fromkeys(TASKS, 2) | {"segmentation": 0, "edge": 0}  # What the base model sees most of.
-INTERMEDIATES = BASE_INTERMEDIATES | {"low_light": 1}  # The adapters'. The card says how they were chosen.
+# The adapters'. The card says how they were chosen.
+INTERMEDIATES = BASE_INTERMEDIATES | {"low_light": 1, "depth": 1, "pose": 1, "normal": 1, "colorization": 0}
 
 
 @dataclass(frozen=True)

@@ -27,5 +27,12 @@ def test_the_tuner_settles_on_the_fastest_width(cost, gain, best):
     assert simulate(cost, gain)[best] > 0.9
 
 
+@pytest.mark.parametrize(("seconds", "passes"), [(1.1e-4, 109), (1e-2, 8), (1, 1)])
+def test_quick_passes_go_in_long_bursts(seconds, passes):
+    tuner = WindowTuner(1, rows=1)
+    tuner.observe(1, 1, seconds, 1)
+    assert tuner.plan(None) == (1, passes)
+
+
 def test_a_batch_never_gets_more_than_64_rows():
     assert max(simulate(lambda width: 0.01, lambda width: width, batch=8)) == 8

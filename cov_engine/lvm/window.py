@@ -6,6 +6,8 @@ MOST_ROWS = 64  # Of one sequence.
 PASS_ROWS = {"cpu": 64, "cuda": 256}  # Of a whole batch. Beyond these a pass is bound by arithmetic on any device.
 LONGEST_BURST = 0.25  # Seconds between looks at the tokens, which is also how long Ctrl-C may wait.
 ADAPTIVE_BURST = 8  # Passes between choices.
+SHORTEST_BURST = 0.012  # Seconds. Quicker passes go in longer bursts, or the looks between them would cost too much.
+MEMORY = 8  # Bursts over which the acceptance is averaged. A good spell says little about the next one.
 PROBE_EVERY = 8  # Bursts between tries of a neighbouring width.
 MARGIN = 1.03  # A wider window must win by this much, so that timing noise does not choose it.
 
@@ -34,7 +36,10 @@ class WindowTuner:
         self._seconds[width] = min(cost, 0.7 * self._seconds.get(width, cost) + 0.3 * cost)
         if width > 1:
             exponent = math.log(max(1, tokens / passes), width)
-            self._exponent += (exponent - self._exponent) * min(1, passes / (4 * ADAPTIVE_BURST))
+            self._exponent += (exponent - self._exponent) * min(1, passes / (MEMORY * self._burst(width)))
+
+    def _burst(self, width: int) -> float:
+        return max(ADAPTIVE_BURST, SHORTEST_BURST / self._seconds[width])
 
     def _choose(self) -> tuple[int, float]:
         timed = [width for width in self._widths if width in self._seconds]
@@ -45,5 +50,6 @@ class WindowTuner:
         untimed = [width for width in neighbours if width not in self._seconds]
         self._bursts += 1
         if untimed or (neighbours and self._bursts % PROBE_EVERY == 0):
-            return (untimed[0] if untimed else neighbours[self._bursts // PROBE_EVERY % len(neighbours)]), 2
-        return best, ADAPTIVE_BURST
+            probed = untimed[0] if untimed else neighbours[self._bursts // PROBE_EVERY % len(neighbours)]
+            return probed, self._burst(probed if probed in self._seconds else best) / 4
+        return best, self._burst(best)

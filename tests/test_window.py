@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import count
 
 import pytest
 
@@ -32,6 +33,11 @@ def test_quick_passes_go_in_long_bursts(seconds, passes):
     tuner = WindowTuner(1, rows=1)
     tuner.observe(1, 1, seconds, 1)
     assert tuner.plan(None) == (1, passes)
+
+
+def test_a_machine_that_slows_down_does_not_make_other_widths_look_cheap():
+    calls = count()
+    assert simulate(lambda width: 1.002 ** next(calls) * 1e-3 * (4 + width), lambda width: width**0.5)[4] > 0.9
 
 
 def test_a_batch_never_gets_more_than_64_rows():

@@ -119,6 +119,7 @@ class Generator:
 
         end, passes = prompt.shape[1] + count, 0
         tuner = self._tuners.setdefault(len(prompt), WindowTuner(len(prompt), PASS_ROWS[device.type]))
+        tuner.begin()
         while left := end - 1 - int(positions.min()):
             width, most = tuner.plan(window)
             compiles = width not in batch.passes and device.type == "cuda"

@@ -22,7 +22,12 @@ class WindowTuner:
         self._widths = [width for width in (1, 2, 4, 8, 16, 32, 64) if width == 1 or batch * width <= rows]
         self._seconds: dict[int, float] = {}
         self._exponent = 0.5
-        self._bursts = 0
+        self._evidence = 1.0  # The bursts that the exponent rests on.
+        self._bursts = self._last_width = 0
+
+    def begin(self) -> None:
+        """A new sentence, whose passes cannot be compared with the last one's."""
+        self._last_width = 0
 
     def plan(self, window: int | None) -> tuple[int, int]:
         """The width of the next passes, and the most of them to run before the next `observe`."""
@@ -32,11 +37,20 @@ class WindowTuner:
 
     def observe(self, width: int, passes: int, seconds: float, tokens: float) -> None:
         cost = max(seconds / passes, 1e-7)
-        # Interference only ever slows a pass, so a lower cost is believed at once and a higher one slowly.
-        self._seconds[width] = min(cost, 0.7 * self._seconds.get(width, cost) + 0.3 * cost)
+        change = cost / self._seconds.setdefault(width, cost)
+        share = min(1, passes / self._burst(width))
+        if change > 1:
+            change **= min(1, 4 * share)  # A sentence's last few passes are mostly the cost of starting them.
+        if self._last_width in (0, width):
+            # The cache has grown or the machine's pace has changed, which holds for every width.
+            self._seconds = {each: seconds * change for each, seconds in self._seconds.items()}
+        else:
+            # Interference only ever slows a pass, so a far lower cost is believed at once and a far higher one is not.
+            self._seconds[width] *= change if change < 0.5 else min(change, 2) ** 0.25
+        self._last_width = width
         if width > 1:
-            exponent = math.log(max(1, tokens / passes), width)
-            self._exponent += (exponent - self._exponent) * min(1, passes / (MEMORY * self._burst(width)))
+            self._evidence = min(MEMORY, self._evidence + share)
+            self._exponent += (math.log(max(1, tokens / passes), width) - self._exponent) * share / self._evidence
 
     def _burst(self, width: int) -> float:
         return max(ADAPTIVE_BURST, SHORTEST_BURST / self._seconds[width])

@@ -8,8 +8,9 @@ NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
 demo: $(VENV)/.installed
 	$(BIN)/cov-engine demo --out out
 
+# The workers share the cores, so their idle threads must not spin.
 test: $(VENV)/.installed
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 -p no:benchmark
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+MOST_PIXELS = 16384 * 16384
+
 
 def check_int(name: str, value: Any, least: int, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
@@ -48,3 +50,9 @@ def require(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ValueError(f"{module} does not import ({error}); run `pip install 'cov-engine[{extra}]'`") from None
+
+
+def check_pixels(width: int, height: int) -> None:
+    if not 0 < width * height <= MOST_PIXELS:
+        fault = f"over the limit of {MOST_PIXELS // 10**6} megapixels" if width and height else "empty"
+        raise ValueError(f"it is {fault} ({width}x{height})")

@@ -12,14 +12,13 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
 
-from .checks import first_line
+from .checks import check_pixels, first_line
 from .files import PathLike, replacing
 from .large_jpeg import open_jpeg
 
 ImageLike = Any  # A path, a file's bytes, a PIL image, or a NumPy or torch array.
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
-MOST_PIXELS = 16384 * 16384
 # `Image.open` stops at 179 megapixels, below a phone's 200, and its limit is the whole process's to set.
 LARGE_FORMATS: dict[bytes, Callable[[BinaryIO], Image.Image]] = {b"\xff\xd8\xff": open_jpeg, b"\x89PN": PngImageFile}
 
@@ -69,9 +68,7 @@ def _open(file: BinaryIO) -> Image.Image:
 def _decode(source: Any, name: str, convert: Callable[[Image.Image], Image.Image] | None = None) -> Image.Image:
     try:
         image = source if isinstance(source, Image.Image) else _open(source)
-        if not 0 < image.width * image.height <= MOST_PIXELS:
-            fault = f"over the limit of {MOST_PIXELS // 10**6} megapixels" if all(image.size) else "empty"
-            raise ValueError(f"it is {fault} ({image.width}x{image.height})")
+        check_pixels(*image.size)
         return (convert or _to_srgb)(ImageOps.exif_transpose(image))
     except MemoryError:
         raise ValueError(f"cannot read {name}: there is not enough memory for its pixels") from None

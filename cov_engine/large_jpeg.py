@@ -5,13 +5,15 @@ from typing import BinaryIO
 
 from PIL.JpegImagePlugin import JpegImageFile
 
+from .checks import check_pixels
+
 TABLES_AND_NOTES = {0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)}
 FRAME_HEADERS = {0xFFC0, 0xFFC1, 0xFFC2}
 LARGE = 2**26  # Pillow warns from 89 megapixels on.
 
 
 def open_jpeg(file: BinaryIO) -> JpegImageFile:
-    """Pillow parses a large one's header as if it had one pixel. The caller must check the true size."""
+    """Pillow parses a large one's header as if it had one pixel."""
 
     def number() -> int:
         return int.from_bytes(file.read(2))
@@ -25,6 +27,7 @@ def open_jpeg(file: BinaryIO) -> JpegImageFile:
     if marker not in FRAME_HEADERS or width * height < LARGE:
         return JpegImageFile(file)
 
+    check_pixels(width, height)
     copy = io.BytesIO(file.read())
     with copy.getbuffer() as data:
         size, data[at : at + 4] = bytes(data[at : at + 4]), b"\0\1\0\1"

@@ -13,7 +13,7 @@ from cov_engine.training.prepare import prepare
 from cov_engine.tuned import TASK_FILE
 
 from .parallel import commands
-from .sources import Data, scenes
+from .sources import Data, colour_photos, scenes
 from .stages import DDIM_STEPS, RANK
 
 METRICS = {"segmentation": "iou", "depth": "abs_rel", "pose": "iou", "normal": "angular_error", "colorization": "psnr"}
@@ -29,7 +29,7 @@ def compare_chains(out: Path, work: Path) -> None:
     maker, made = ChainMaker(Parts.find(out)), work / "data"
     sets = [
         *zip(scenes(made, "train"), scenes(made, "validation"), strict=True),
-        (Data("colorization", "photos", made / "colour"), Data("colorization", "coco", made / "coco" / "test")),
+        (colour_photos(made), Data("colorization", "coco", made / "coco" / "test")),
     ]
     runs, training, scoring = {}, [], []
     for train, held_out in sets:

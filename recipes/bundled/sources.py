@@ -41,6 +41,10 @@ def scenes(made: Path, split: str) -> list[Data]:
     return [*drawn, Data("depth", "generated", folder), Data("normal", "generated", folder)]
 
 
+def colour_photos(made: Path) -> Data:
+    return Data("colorization", "photos", made / "colour")
+
+
 def drawn_data(data: Path, made: Path) -> list[Data]:
     """The training sets whose targets are not photos."""
     coco, depth = made / "coco" / "annotations", data / "depth"
@@ -61,7 +65,7 @@ def training_data(data: Path, made: Path) -> list[Data]:
         *(Data("low_light", f"levelled{part}", made / f"levelled{part}", base_only=part > 0) for part in range(PARTS)),
         *(Data("edge", f"taught{part}", made / f"taught{part}") for part in range(PARTS)),
         Data("low_light", "lol", made / "lol" / "train", crops=48),
-        Data("colorization", "photos", made / "colour"),
+        colour_photos(made),
         *drawn_data(data, made),
     ]
 
